@@ -1,6 +1,8 @@
 """Variational inference for NumPyro with no learning rate and an honest verdict."""
 
 from numpyro_yoaso.analysis import Diagnosis, diagnose, plot_fit, to_arviz
+from numpyro_yoaso.core.errors import ConvergenceWarning, FitError, Interrupted
+from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.distributions import (
     OneHotCategorical,
     RelaxedBernoulliStraightThrough,
@@ -8,12 +10,10 @@ from numpyro_yoaso.distributions import (
     RelaxedOneHotCategoricalStraightThrough,
     scheduled,
 )
-from numpyro_yoaso.engine.faults import ConvergenceWarning, FitError, Interrupted
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.kernels import QMCSVI, YOASOVI, JamesSteinSVI
 from numpyro_yoaso.objectives import QMC_ELBO, Score_ELBO
 from numpyro_yoaso.registration import register
-from numpyro_yoaso.results import Result, Trace
 
 __all__ = [
     "QMCSVI",

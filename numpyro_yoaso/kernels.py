@@ -1,12 +1,291 @@
-"""The three kernels: presets of one step, which all take the same options."""
+"""NumPyro's `SVI` contract and `fit`, and the three kernels: presets of one step."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
-from numpyro_yoaso.engine.kernel import Kernel
-from numpyro_yoaso.engine.settings import Settings
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer import SVI
+from numpyro.optim import SGD, Minimize
+from tqdm import tqdm
+
+from numpyro_yoaso.assembly import Assembly, Parts, Setup, initialize
+from numpyro_yoaso.core import options
+from numpyro_yoaso.core.compat import is_transforming
+from numpyro_yoaso.core.errors import Interrupted, warn_about
+from numpyro_yoaso.core.results import Result, Trace
+from numpyro_yoaso.core.staging import Compiler
+from numpyro_yoaso.core.state import State
+from numpyro_yoaso.fitting.loop import Loop, NoProgress, scan_steps
+from numpyro_yoaso.fitting.plan import Plan
+from numpyro_yoaso.fitting.search import INTERRUPTED, UNTESTED, Goal, Outcome
+from numpyro_yoaso.fitting.settings import Settings
+from numpyro_yoaso.guides import AutoMixed
+from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, check_integers, model_call
+from numpyro_yoaso.model.indices import check_model
+from numpyro_yoaso.optim.step import Step
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
+
+
+class Kernel(SVI):
+    """What the three kernels share: the methods of `numpyro.infer.SVI`, and `fit`.
+
+    Attributes:
+        guide: The guide that was given, or an `AutoMixed`.
+        last_result: The result of the latest `run` or `fit`, also after Ctrl-C.
+    """
+
+    loss: Any
+    _preset: ClassVar[dict[str, str]] = {}
+
+    def __init__(
+        self,
+        model: Callable,
+        guide: Callable | None = None,
+        optim: Any = None,
+        loss: Any = None,
+        **keywords: Any,
+    ) -> None:
+        settings = Settings.take_from(keywords, **self._preset)
+        if not callable(model) or not (guide is None or callable(guide)):
+            raise TypeError(
+                "The model and the guide must be functions, in the order model, guide, optim, loss."
+            )
+        if loss is not None and (isinstance(loss, type) or not hasattr(loss, "loss")):
+            raise TypeError(
+                f"loss must be an instance of an ELBO, such as Trace_ELBO(), not {loss!r}."
+            )
+        if isinstance(optim, Minimize):
+            raise ValueError(
+                "Minimize solves one draw's loss to the end, which leaves no steps to accept, "
+                "shrink or average. Leave out optim: the kernel then starts with its own L-BFGS."
+            )
+        settings.check(model, keywords, type(self).__name__, has_optimizer=optim is not None)
+        self.chose_guide = guide is None
+        guide = AutoMixed(model) if guide is None else guide
+        super().__init__(model, guide, SGD(0.0) if optim is None else optim, loss)
+        self.static_kwargs = keywords
+        if optim is None:
+            self.optim = None
+        self.settings = settings
+        self.last_result: Result | None = None
+        self._chosen_loss: Any = None
+        self._setup: Setup | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_setup": None, "constrain_fn": None}
+
+    @property
+    def plan(self) -> Plan:
+        """The choices that the latest `init`, `run` or `fit` made from the model's size."""
+        return self._ready().plan
+
+    def _ready(self) -> Setup:
+        if self._setup is None:
+            raise RuntimeError(
+                "Call init, run or fit first: the kernel has not seen the model's data yet."
+            )
+        return self._setup
+
+    @contextlib.contextmanager
+    def _parts(self, args: tuple, kwargs: dict, forward_mode: bool = False) -> Iterator[Parts]:
+        kwargs = dict(**kwargs, **self.static_kwargs)
+        with model_call(self.model, args, kwargs):
+            given = self.model, self.guide, self.optim, self.loss, self.settings
+            arguments = adapt_arguments(self.model, args, kwargs)
+            yield Parts(*given, *arguments, forward_mode, Compiler.of(self))
+
+    def _start(
+        self, parts: Parts, rng_key: jax.Array, init_params: dict | None, init_state: Any = None
+    ) -> tuple[Assembly, State]:
+        """Read the model anew. A resumed state needs that too, as the kernel may be fresh."""
+        if isinstance(self.guide, AutoMixed):
+            self.guide.adopt(self.guide.read(parts.args, parts.kwargs))
+        rng_key = rng_key if init_state is None else init_state.rng_key
+        chooses_loss = self.loss is self._chosen_loss
+        assembly, state = initialize(parts, rng_key, init_params, chooses_loss)
+        self._chosen_loss = assembly.parts.loss if chooses_loss else None
+        self.loss, self._setup = assembly.parts.loss, assembly.setup
+        self.constrain_fn = assembly.setup.constrain
+        if init_state is None:
+            return assembly, state
+        resumed = assembly.adopt(init_state)
+        if not isinstance(resumed, State) or _form(resumed) != _form(state):
+            raise ValueError(
+                "init_state is from a kernel with another guide, optimizer, options or data "
+                "shapes. To start from its parameters, pass init_params=result.params."
+            )
+        return assembly, jax.tree.map(jnp.asarray, resumed)
+
+    def init(
+        self, rng_key: jax.Array, *args: Any, init_params: dict | None = None, **kwargs: Any
+    ) -> State:
+        """The first state, as in `SVI.init`."""
+        options.check_start(rng_key)
+        with self._parts(args, kwargs) as parts:
+            return self._start(parts, rng_key, init_params)[1]
+
+    def get_params(self, svi_state: State) -> dict[str, Any]:
+        """The constrained parameters: the average of the iterates, unless `average=False`."""
+        if not isinstance(svi_state, State):
+            return super().get_params(svi_state)
+        return self._ready().params(Compiler.of(self), svi_state)
+
+    def update(
+        self,
+        svi_state: State,
+        *args: Any,
+        forward_mode_differentiation: bool = False,
+        **kwargs: Any,
+    ) -> tuple[State, jax.Array]:
+        """One step, as in `SVI.update`. If it is not finite, it is skipped and its loss is NaN."""
+        with self._parts(args, kwargs, forward_mode_differentiation) as parts:
+            assembly = self._ready().assemble(parts)
+            state = assembly.warm_up(assembly.adopt(svi_state))
+            state, (loss, _) = parts.call(
+                Step.__call__, assembly.step, assembly.objective(state), state
+            )
+            return state, loss
+
+    def stable_update(self, svi_state: State, *args: Any, **kwargs: Any) -> tuple[State, jax.Array]:
+        """The same as `update`, which is always stable."""
+        return self.update(svi_state, *args, **kwargs)
+
+    def evaluate(self, svi_state: State, *args: Any, **kwargs: Any) -> jax.Array:
+        """The loss at `get_params(svi_state)`, on the draws that the next step would use."""
+        with self._parts(args, kwargs) as parts:
+            assembly = self._ready().assemble(parts)
+            state = assembly.adopt(svi_state)
+            return parts.call(Step.loss, assembly.step, assembly.objective(state), state)
+
+    def run(
+        self,
+        rng_key: jax.Array,
+        num_steps: int,
+        *args: Any,
+        progress_bar: bool = True,
+        stable_update: bool = False,
+        forward_mode_differentiation: bool = False,
+        init_state: State | None = None,
+        init_params: dict | None = None,
+        **kwargs: Any,
+    ) -> Result:
+        """Take exactly `num_steps` steps, as in `SVI.run`. Updates are always stable.
+
+        Raises:
+            FitError: If no finite step can be taken.
+        """
+        options.check_start(rng_key, init_state)
+        options.check_count("num_steps", num_steps)
+        self.last_result, is_traced = None, is_transforming()
+        bar = tqdm(desc="reading the model", total=num_steps, disable=is_traced or not progress_bar)
+        with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
+            assembly, state = self._start(parts, rng_key, init_params, init_state)
+            if is_traced:
+                objective, state = assembly.objective(state), assembly.warm_up(state)
+                return self._result(
+                    parts, *scan_steps(assembly.step, objective, state, num_steps), UNTESTED
+                )
+
+            def take_steps(loop: Loop) -> Outcome:
+                loop.announce("warm-up")
+                loop.place(assembly.warm_up(state))
+                loop.advance_to(num_steps)
+                return UNTESTED
+
+            return self._drive(take_steps, assembly, assembly.loop(state, bar))
+
+    def fit(
+        self,
+        rng_key: jax.Array,
+        *args: Any,
+        max_steps: int | None = None,
+        tolerance: float | None = None,
+        num_starts: int | None = None,
+        init_params: dict | None = None,
+        init_state: State | None = None,
+        progress_bar: bool = True,
+        forward_mode_differentiation: bool = False,
+        **kwargs: Any,
+    ) -> Result:
+        """Step until the answer is accurate, then stop. Warns if it is not.
+
+        Args:
+            rng_key: A JAX key of either kind.
+            *args: The model's arguments. Unknown keywords go to the model too.
+            max_steps: When to give up: by default 100,000, or 10,000 past 20,000 parameters.
+            tolerance: How many nats the ELBO may be short of the guide's best. By default 0.1, or
+                0.002 a latent past 50.
+            num_starts: How many starts to try; the best on fresh draws is kept. By default 4; 16
+                for a small mixture; 1 with `init_params` or past 300 global latents.
+            init_params: Values for `param` sites at the first start.
+            init_state: An earlier result's state, to go on from.
+            progress_bar: Whether to show progress.
+            forward_mode_differentiation: As in `SVI.run`.
+
+        Raises:
+            FitError: If no finite step can be taken.
+            IndexError: If an index array runs past the end of what it indexes.
+        """
+        given = {"max_steps": max_steps, "tolerance": tolerance, "num_starts": num_starts}
+        options.check_start(rng_key, init_state)
+        options.check_fit_arguments(self.model, args, kwargs | self.static_kwargs)
+        options.check_fit_options(self.model, given, is_resuming=init_state is not None)
+        if is_transforming():
+            raise TypeError(
+                "fit decides when to stop, so it cannot be used under jit or vmap. Use run."
+            )
+        self.last_result = None
+        bar = tqdm(desc="reading the model", unit=" steps", disable=not progress_bar)
+        with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
+            assembly, state = self._start(parts, rng_key, init_params, init_state)
+            check_model(parts.call, parts.run)
+            plan, is_published = assembly.plan, self.settings.acceptance == "published"
+            goal = Goal(
+                max_steps or plan.max_steps,
+                tolerance or plan.tolerance,
+                self.settings.patience if is_published else None,
+                self.get_params,
+            )
+            count = num_starts or (1 if init_params else plan.num_starts)
+            loop = assembly.loop(state, bar)
+            result = self._drive(lambda _: assembly.converge(loop, goal, count), assembly, loop)
+        result.num_evaluations = loop.evaluations
+        warn_about(result)
+        return result
+
+    def _drive(self, task: Callable[[Loop], Outcome], assembly: Assembly, loop: Loop) -> Result:
+        parts = assembly.parts
+        constants = jax.tree.leaves(loop.objective)
+        check_integers(parts.model, parts.args, parts.kwargs, constants)
+
+        def finish(outcome: Outcome) -> Result:
+            progress = loop.progress
+            result = self._result(parts, progress.state, *progress.losses_and_trace(), outcome)
+            self.last_result = result
+            return result
+
+        try:
+            return finish(task(loop))
+        except KeyboardInterrupt:
+            raise Interrupted(finish(INTERRUPTED)) from None
+        except NoProgress:
+            raise assembly.explain(loop.state) from None
+
+    def _result(
+        self, parts: Parts, state: State, losses: jax.Array, trace: Trace, outcome: Outcome
+    ) -> Result:
+        shapes = array_shapes(self.model, parts.args, parts.kwargs)
+        return Result(self.get_params(state), state, losses, trace, *outcome, shapes)
+
+
+def _form(state: State) -> tuple:
+    """The state's structure and shapes, whichever kind of key it holds."""
+    leaves, structure = jax.tree.flatten(state._replace(rng_key=state.step))
+    return structure, [np.shape(leaf) for leaf in leaves]
 
 
 class YOASOVI(Kernel):
@@ -39,16 +318,7 @@ class YOASOVI(Kernel):
         curvature: Whether a self-tuned kernel learns the curvature as it goes: True.
     """
 
-    def __init__(
-        self,
-        model: Callable,
-        guide: Callable | None = None,
-        optim: Any = None,
-        loss: Any = None,
-        **keywords: Any,
-    ) -> None:
-        settings = Settings.take_from(keywords, acceptance="paired")
-        super().__init__(model, guide, optim, loss, settings, keywords)
+    _preset: ClassVar = {"acceptance": "paired"}
 
 
 class QMCSVI(Kernel):
@@ -61,16 +331,7 @@ class QMCSVI(Kernel):
     The arguments and options are those of `YOASOVI`.
     """
 
-    def __init__(
-        self,
-        model: Callable,
-        guide: Callable | None = None,
-        optim: Any = None,
-        loss: Any = None,
-        **keywords: Any,
-    ) -> None:
-        settings = Settings.take_from(keywords, draws="sobol")
-        super().__init__(model, guide, optim, loss, settings, keywords)
+    _preset: ClassVar = {"draws": "sobol"}
 
 
 class JamesSteinSVI(Kernel):
@@ -84,13 +345,4 @@ class JamesSteinSVI(Kernel):
     The arguments and options are those of `YOASOVI`.
     """
 
-    def __init__(
-        self,
-        model: Callable,
-        guide: Callable | None = None,
-        optim: Any = None,
-        loss: Any = None,
-        **keywords: Any,
-    ) -> None:
-        settings = Settings.take_from(keywords, shrinkage="unbiased")
-        super().__init__(model, guide, optim, loss, settings, keywords)
+    _preset: ClassVar = {"shrinkage": "unbiased"}

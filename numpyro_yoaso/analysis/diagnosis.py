@@ -8,20 +8,20 @@ import numpy as np
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
 
-from numpyro_yoaso.analysis.checks import as_key, refuses_collisions
 from numpyro_yoaso.analysis.deviance import dic
-from numpyro_yoaso.analysis.fitted import restore
 from numpyro_yoaso.analysis.importance import (
     DRAWS_PER_REPEAT,
-    Survey,
+    WeightedDraws,
     estimate_elbo,
     estimate_log_evidence,
     khat_threshold,
 )
-from numpyro_yoaso.analysis.layout import Layout, find_layout
 from numpyro_yoaso.analysis.report import Diagnosis
-from numpyro_yoaso.options import check_count
-from numpyro_yoaso.results import Result
+from numpyro_yoaso.core.options import check_count
+from numpyro_yoaso.core.results import Result
+from numpyro_yoaso.posterior.checks import as_key, refuses_collisions
+from numpyro_yoaso.posterior.fitted import restore
+from numpyro_yoaso.posterior.roles import Roles, find_roles
 
 
 @refuses_collisions
@@ -61,16 +61,16 @@ def diagnose(
         raise ValueError(f"num_samples must be at least 100 to fit a tail, not {num_samples}.")
     rng_key = as_key(rng_key)
     fitted = restore(kernel, result, args, kwargs)
-    layout = find_layout(fitted)
-    survey = Survey(fitted, layout, rng_key, with_deviance=True)
-    khats = survey.repeat_khat(num_samples)
-    return assemble(result, layout, survey, khats, dic(fitted, layout, survey, rng_key))
+    roles = find_roles(fitted)
+    draws = WeightedDraws(fitted, roles, rng_key)
+    khats = draws.repeat_khat(num_samples)
+    return assemble(result, roles, draws, khats, dic(draws))
 
 
 def assemble(
     result: SVIRunResult,
-    layout: Layout,
-    survey: Survey,
+    roles: Roles,
+    draws: WeightedDraws,
     khats: np.ndarray,
     dic_and_penalty: tuple[float, float] = (math.nan, math.nan),
 ) -> Diagnosis:
@@ -78,12 +78,12 @@ def assemble(
     losses = np.asarray(result.losses, np.float64)
     is_ours = isinstance(result, Result)
     converged = result.converged if is_ours else None
-    log_weights = survey.record.log_weights
+    log_weights = draws.record.log_weights
     evidence = estimate_log_evidence(log_weights)
-    if layout.point_masses:
+    if roles.point_masses:
         # A point mass has no density, so its weights look perfect and mean nothing.
         khats, evidence = np.full_like(khats, np.inf), (math.nan, math.nan)
-    exact = {site.name for group in layout.exact_groups for site in group.sites}
+    exact = {site.name for group in roles.exact_groups for site in group.sites}
     elbo, elbo_se = estimate_elbo(log_weights)
     return Diagnosis(
         converged=None if converged is None else bool(converged),
@@ -98,14 +98,14 @@ def assemble(
         log_evidence_se=evidence[1],
         khat=float(khats.mean()),
         khat_sd=float(khats.std(ddof=1)) if np.isfinite(khats).all() else math.nan,
-        khat_threshold=khat_threshold(len(survey) // len(khats)),
+        khat_threshold=khat_threshold(len(draws) // len(khats)),
         num_repeats=len(khats),
-        num_draws=len(survey),
+        num_draws=len(draws),
         num_invalid=int(np.sum(~np.isfinite(log_weights))),
         dic=dic_and_penalty[0],
         p_dic=dic_and_penalty[1],
-        point_masses=layout.point_masses,
-        approximated_discrete=tuple(name for name in layout.guided_discrete if name not in exact),
+        point_masses=roles.point_masses,
+        approximated_discrete=tuple(name for name in roles.guided_discrete if name not in exact),
     )
 
 

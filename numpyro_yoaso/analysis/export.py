@@ -10,18 +10,19 @@ import psutil
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
 
-from numpyro_yoaso._compat import arviz_container
-from numpyro_yoaso.analysis.checks import as_key, refuses_collisions
-from numpyro_yoaso.analysis.chunks import Chunked
 from numpyro_yoaso.analysis.diagnosis import assemble
-from numpyro_yoaso.analysis.draw import Draw, replicated_data, trace_prior, variable_values
-from numpyro_yoaso.analysis.fitted import Fitted, restore
-from numpyro_yoaso.analysis.importance import DRAWS_PER_REPEAT, Survey, resample_indices
+from numpyro_yoaso.analysis.importance import DRAWS_PER_REPEAT, WeightedDraws, resample_indices
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, with_sample_coords
-from numpyro_yoaso.analysis.layout import find_layout
 from numpyro_yoaso.analysis.report import Diagnosis
-from numpyro_yoaso.options import check_count, check_flags
-from numpyro_yoaso.results import Result
+from numpyro_yoaso.core.compat import arviz_container
+from numpyro_yoaso.core.keys import words_of
+from numpyro_yoaso.core.options import check_count, check_flags
+from numpyro_yoaso.core.results import Result
+from numpyro_yoaso.posterior.batches import SEED, Batched, collect, keys_of, seeds
+from numpyro_yoaso.posterior.checks import as_key, refuses_collisions
+from numpyro_yoaso.posterior.draw import Draw, replicated_data, trace_prior, variable_values
+from numpyro_yoaso.posterior.fitted import restore
+from numpyro_yoaso.posterior.roles import find_roles
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
@@ -86,37 +87,35 @@ def to_arviz(
     )
     rng_key = as_key(rng_key)
     fitted = restore(kernel, result, args, kwargs)
-    layout = find_layout(fitted)
-    labels = Labels(layout, coords or {}, dims or {})
-    kept = dataclasses.replace(layout, variables=_select(layout.variables, var_names))
-    # The draws count their ids up from 0, so these keys come from the top.
-    noise_key, choice_key = jax.random.split(jax.random.fold_in(rng_key, np.uint32(2**32 - 1)))
+    roles = find_roles(fitted)
+    labels = Labels(roles, coords or {}, dims or {})
+    kept = dataclasses.replace(roles, variables=_select(roles.variables, var_names))
 
-    def per_draw(fitted: Fitted, draw_keys: jax.Array, keys: jax.Array) -> dict[str, dict]:
-        draw = Draw(fitted, layout, draw_keys)
+    def per_draw(seed: jax.Array, noise: jax.Array) -> dict[str, dict]:
+        draw, keys = Draw(fitted, roles, seed), keys_of(noise, 3)
         groups = {"posterior": variable_values(draw.model_trace, kept)}
         if log_likelihood:
             groups["log_likelihood"] = draw.log_likelihood()
         if posterior_predictive:
-            groups["posterior_predictive"] = replicated_data(draw.model_trace, layout, keys[0])
+            groups["posterior_predictive"] = replicated_data(draw.model_trace, roles, keys[0])
         if prior:
             trace = trace_prior(fitted, keys[1])
             groups["prior"] = variable_values(trace, kept)
-            groups["prior_predictive"] = replicated_data(trace, layout, keys[2])
+            groups["prior_predictive"] = replicated_data(trace, roles, keys[2])
         return groups
 
-    draws = Chunked(per_draw, fitted, rng_key, noise_key)
+    draws = Batched(fitted.call, per_draw, SEED, SEED)
     _check_memory(draws.shapes, num_samples)
-    survey = Survey(fitted, layout, rng_key, with_deviance=False)
-    report = assemble(result, layout, survey, survey.repeat_khat(DRAWS_PER_REPEAT))
+    survey = WeightedDraws(fitted, roles, rng_key)
+    report = assemble(result, roles, survey, survey.repeat_khat(DRAWS_PER_REPEAT))
     survey.extend_to(num_samples)
-    indices = (
-        _resample(survey, report, num_samples, choice_key) if resample else np.arange(num_samples)
-    )
-    groups = _collect(draws, indices)
+    indices = _resample(survey, report, num_samples) if resample else np.arange(num_samples)
+    # Predictions go by position, so a draw that resampling repeats gets new ones each time.
+    inputs = seeds(rng_key, 0, indices), seeds(rng_key, 1, np.arange(num_samples))
+    groups = collect(draws(*inputs), draws.shapes, num_samples)
 
     densities = {"log_p": survey.record.log_p[indices], "log_q": survey.record.log_q[indices]}
-    observed = {name: site.unmasked(site.value) for name, site in layout.observations.items()}
+    observed = {name: site.unmasked(site.value) for name, site in roles.observations.items()}
     datasets = {
         **{group: labels.dataset(arrays) for group, arrays in groups.items()},
         "observed_data": labels.dataset(observed, has_draws=False),
@@ -150,26 +149,16 @@ def _check_memory(shapes: dict[str, dict], num_samples: int) -> None:
         )
 
 
-def _resample(survey: Survey, report: Diagnosis, count: int, rng_key: jax.Array) -> np.ndarray:
+def _resample(survey: WeightedDraws, report: Diagnosis, count: int) -> np.ndarray:
     if report.khat >= report.khat_threshold:
         raise ValueError(
             f"Resampling needs a Pareto k-hat below {report.khat_threshold}, and this fit has "
             f"{report.khat:.2f}. {' '.join(report.advice)}"
         )
     survey.extend_to(POOL_FACTOR * count)
-    return resample_indices(survey.record.log_weights, count, rng_key)
-
-
-def _collect(draws: Chunked, indices: np.ndarray) -> dict[str, dict]:
-    """Write the chunks into their final arrays, so that nothing is held twice."""
-    count, start = len(indices), 0
-    groups = jax.tree.map(lambda one: np.empty((count, *one.shape), one.dtype), draws.shapes)
-    # Predictions go by position, so a draw that resampling repeats gets new ones each time.
-    for chunk in map(jax.tree.leaves, draws.chunks(indices, np.arange(count))):
-        for output, values in zip(jax.tree.leaves(groups), chunk, strict=True):
-            output[start : start + len(values)] = values
-        start += len(chunk[0]) if chunk else 0
-    return groups
+    return resample_indices(
+        survey.record.log_weights, count, np.random.default_rng(words_of(survey.rng_key))
+    )
 
 
 def _records(result: SVIRunResult, densities: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -2,17 +2,20 @@
 
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from numpyro_yoaso._compat import pareto_khat, pareto_smooth
-from numpyro_yoaso.analysis.chunks import Chunked, total
-from numpyro_yoaso.analysis.draw import Draw, block_sums
-from numpyro_yoaso.analysis.fitted import Fitted
-from numpyro_yoaso.analysis.layout import Layout
+from numpyro_yoaso.core.chunks import block_sums, total
+from numpyro_yoaso.core.compat import pareto_khat, pareto_smooth
+from numpyro_yoaso.posterior.batches import SEED, Batched, seeds
+from numpyro_yoaso.posterior.draw import Draw
+from numpyro_yoaso.posterior.fitted import Fitted
+from numpyro_yoaso.posterior.roles import Roles
 
 DRAWS_PER_REPEAT = 2000
 MIN_REPEATS, MAX_REPEATS = 3, 20
@@ -54,9 +57,8 @@ def estimate_log_evidence(log_weights: np.ndarray) -> tuple[float, float]:
         return float(estimate), float(relative.std(ddof=1) / math.sqrt(len(log_weights)))
 
 
-def resample_indices(log_weights: np.ndarray, count: int, rng_key: jax.Array) -> np.ndarray:
+def resample_indices(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Indices chosen in proportion to the smoothed weights, in random order."""
-    rng = np.random.default_rng(np.asarray(jax.random.bits(rng_key, (4,))))
     # ArviZ refuses a tail of tied weights.
     cumulative = np.cumsum(np.exp(pareto_smooth(_jitter(log_weights, 1e-3, rng))))
     # Evenly spaced points repeat a draw only when its weight demands it.
@@ -71,7 +73,7 @@ def _jitter(log_weights: np.ndarray, scale: float, rng: np.random.Generator) -> 
 
 
 class Record(NamedTuple):
-    """What a `Survey` keeps of each draw."""
+    """What a `WeightedDraws` keeps of each draw."""
 
     log_p: np.ndarray
     log_q: np.ndarray
@@ -83,44 +85,58 @@ class Record(NamedTuple):
             return self.log_p - self.log_q
 
 
-class Survey:
-    """Many draws, of which only a few sums are kept.
+class WeightedDraws:
+    """Many draws from the guide, of which only a few sums are kept.
 
     Args:
         fitted: The model and guide.
-        layout: Their sites.
+        roles: Their sites.
         rng_key: The root of the draws, whose ids count from 0.
-        with_deviance: Whether to keep what DIC needs.
 
     Attributes:
         record: That of all the draws so far.
-        latent_sums: The sum over the draws of each continuous latent.
     """
 
-    def __init__(
-        self, fitted: Fitted, layout: Layout, rng_key: jax.Array, with_deviance: bool
-    ) -> None:
-        def per_draw(fitted: Fitted, keys: jax.Array) -> tuple:
-            draw = Draw(fitted, layout, keys)
-            likelihood = block_sums([*draw.log_likelihood().values()] if with_deviance else [])
-            latents = {name: draw.guided[name] for name in layout.continuous if with_deviance}
+    def __init__(self, fitted: Fitted, roles: Roles, rng_key: Any) -> None:
+        def per_draw(seed: jax.Array, means: dict, uses_means: jax.Array) -> tuple:
+            def change(drawn: dict) -> dict:
+                return {n: jnp.where(uses_means, mean, drawn[n]) for n, mean in means.items()}
+
+            draw = Draw(fitted, roles, seed, change=change)
+            likelihood = block_sums([*draw.log_likelihood().values()])
+            latents = {name: draw.guided[name] for name in roles.continuous}
             return draw.log_p_terms(), draw.log_q_terms(), likelihood, latents
 
-        self._draws = Chunked(per_draw, fitted, rng_key)
+        self.roles, self.rng_key = roles, rng_key
+        self._sums = {name: np.zeros(roles.variables[name].shape) for name in roles.continuous}
+        self.program = Batched(fitted.call, per_draw, SEED, self._sums, np.False_)
         self.record = Record(*np.empty((3, 0)))
-        self.latent_sums = {name: np.zeros(s.shape) for name, s in self._draws.shapes[-1].items()}
 
     def __len__(self) -> int:
         return len(self.record.log_p)
 
+    def _weigh(self, ids: np.ndarray, means: dict, uses_means: bool) -> Iterator[tuple]:
+        means = {name: np.broadcast_to(m, (len(ids), *m.shape)) for name, m in means.items()}
+        inputs = seeds(self.rng_key, 0, ids), means, np.full(len(ids), uses_means)
+        for log_p, log_q, likelihood, latents in self.program(*inputs):
+            yield Record(total(log_p), total(log_q), -2 * total(likelihood)), latents
+
     def extend(self, count: int) -> Record:
         """Make `count` more draws, and return their record."""
         records = []
-        for log_p, log_q, likelihood, latents in self._draws.chunks(len(self) + np.arange(count)):
+        for record, latents in self._weigh(len(self) + np.arange(count), self._sums, False):
             for name, values in latents.items():
-                self.latent_sums[name] += values.sum(0, dtype=np.float64)
-            records.append(Record(total(log_p), total(log_q), -2 * total(likelihood)))
+                self._sums[name] += values.sum(0, dtype=np.float64)
+            records.append(record)
         self.record = Record(*np.concatenate([self.record, *records], axis=1))
+        return Record(*np.concatenate(records, axis=1))
+
+    def at_the_mean(self, count: int) -> Record:
+        """The first draws again, with the continuous latents at their mean."""
+        means = {name: total / len(self) for name, total in self._sums.items()}
+        for name in self.roles.unit_vectors:
+            means[name] /= np.linalg.norm(means[name], axis=-1, keepdims=True)
+        records = [record for record, _ in self._weigh(np.arange(count), means, True)]
         return Record(*np.concatenate(records, axis=1))
 
     def extend_to(self, count: int) -> None:

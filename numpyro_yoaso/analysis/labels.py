@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_yoaso.analysis.layout import Layout
-from numpyro_yoaso.analysis.sites import Observation, Variable
+from numpyro_yoaso.posterior.roles import Roles
+from numpyro_yoaso.posterior.sites import Observation, Variable
 
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ stacks chain and draw into "sample".
@@ -23,10 +23,10 @@ class Labels:
     """The dimensions and coordinates of every site. Mistakes surface before any draw is made."""
 
     def __init__(
-        self, layout: Layout, coords: Mapping[str, Any], dims: Mapping[str, Sequence[str]]
+        self, roles: Roles, coords: Mapping[str, Any], dims: Mapping[str, Sequence[str]]
     ) -> None:
-        self.observations = layout.observations
-        variables: dict[str, Variable] = {**layout.variables, **layout.observations}
+        self.observations = roles.observations
+        variables: dict[str, Variable] = {**roles.variables, **roles.observations}
         self.dims = {name: _axis_names(name, v, dims.get(name)) for name, v in variables.items()}
         self.coords: dict[str, np.ndarray] = {}
         for name, variable in variables.items():

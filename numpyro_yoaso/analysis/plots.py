@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
 
-from numpyro_yoaso.results import Result
+from numpyro_yoaso.core.results import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,10 +12,10 @@ from jax.lax import stop_gradient
 from numpyro import handlers
 from numpyro.distributions.util import sum_rightmost
 
+from numpyro_yoaso.core.chunks import map_in_chunks
 from numpyro_yoaso.guides.gaussian import AUXILIARY
 from numpyro_yoaso.guides.structure import Densities, DiscreteSite, Group
-from numpyro_yoaso.objectives.particles import map_in_chunks
-from numpyro_yoaso.sites import batch_shape, counted, scaled
+from numpyro_yoaso.model.sites import batch_shape, effective_mask, scaled
 
 MAX_FLIPS = 512  # model runs a draw, for one site that is not summed exactly
 _IMPOSSIBLE = 1e3  # nats
@@ -30,37 +30,48 @@ class DiscreteDraw:
         indices: Stand-ins for every discrete site; a group does not depend on the others'.
         trace: A run of the model on these rows, which tells each site's scale and mask.
         runs_at_once: How many runs of the model fit in memory together.
-        takes_mode: Whether to take the likeliest value instead of a draw.
     """
 
     densities: Densities
     indices: dict[str, jax.Array]
     trace: dict
     runs_at_once: int
-    takes_mode: bool
 
-    def exact(self, group: Group) -> dict[str, jax.Array]:
+    def _table(self, group: Group) -> jax.Array:
+        """The log density of each combination of categories, in each row."""
+
+        def costs(combination: jax.Array) -> jax.Array:
+            return group.row_costs(self.densities(self.indices | group.indices(combination)))
+
+        return map_in_chunks(costs, jnp.arange(group.num_runs), self.runs_at_once)
+
+    def log_marginal(self, group: Group) -> jax.Array:
+        """Terms of the log density of an exact group's factors, with the group summed out."""
+        group, first = group.resized(self.indices), group.sites[0].name
+        scale = group.to_rows(first, self._scale(first)).mean(1)
+        return scale * (jax.nn.logsumexp(self._table(group) / scale, 0) - self._padding(group))
+
+    def _padding(self, group: Group) -> Any:
+        """Each masked entry is uniform and independent of the rest, and is no part of the model."""
+        total = 0
+        for site in group.sites:
+            entries = math.prod(site.shape) // math.prod(batch_shape(self.trace[site.name]))
+            masked = group.to_rows(site.name, ~self._is_counted(site.name)).sum(1)
+            total += masked * (entries * math.log(site.size))
+        return total
+
+    def exact(self, group: Group, takes_mode: bool) -> dict[str, jax.Array]:
         """Draw a group from its posterior given the continuous latents.
 
         Then `log p - log q` does not depend on the draw, and its gradient is that of the model
         with the group summed out.
         """
-
-        def costs(combination: jax.Array) -> jax.Array:
-            return group.row_costs(self.densities(self.indices | group.indices(combination)))
-
-        first = group.sites[0].name
+        group, first = group.resized(self.indices), group.sites[0].name
         scale = self._scale(first)
-        combinations = jnp.arange(math.prod(group.row_sizes))
-        table = map_in_chunks(costs, combinations, self.runs_at_once)
-        log_probs = jax.nn.log_softmax(table / group.to_rows(first, scale).mean(1), axis=0)
-        chosen = self._category(first, log_probs)
-        log_q = jnp.where(combinations[:, None] == chosen, log_probs, 0).sum(0)
-        # Each masked entry is uniform and independent of the rest, and is no part of the model.
-        for site in group.sites:
-            entries = math.prod(site.shape) // math.prod(batch_shape(self.trace[site.name]))
-            masked = group.to_rows(site.name, ~self._is_counted(site.name)).sum(1)
-            log_q += masked * (entries * math.log(site.size))
+        log_probs = jax.nn.log_softmax(self._table(group) / group.to_rows(first, scale).mean(1), 0)
+        chosen = self._category(first, log_probs, takes_mode)
+        is_chosen = jnp.arange(group.num_runs)[:, None] == chosen
+        log_q = jnp.where(is_chosen, log_probs, 0).sum(0) + self._padding(group)
         spread = group.from_rows(first, log_q[:, None] * (group.num_rows / scale.size), scale.shape)
         drawn = group.indices(chosen)
         return {
@@ -68,11 +79,12 @@ class DiscreteDraw:
             for site in group.sites
         }
 
-    def mean_field(self, group: Group, logits: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def mean_field(self, group: Group, logits: dict, takes_mode: bool) -> dict[str, jax.Array]:
         """Draw each entry of a group by itself, from learned logits."""
+        group = group.resized(self.indices)
         log_probs = {name: jax.nn.log_softmax(value) for name, value in logits.items()}
         drawn = {
-            name: self._category(name, jnp.moveaxis(value, -1, 0))
+            name: self._category(name, jnp.moveaxis(value, -1, 0), takes_mode)
             for name, value in log_probs.items()
         }
         values = {}
@@ -119,9 +131,9 @@ class DiscreteDraw:
         log_q = stop_gradient(jnp.take_along_axis(log_probs, index[:, None], 1)[:, 0])
         return log_q.at[entries].add(surrogate).reshape(site.shape)
 
-    def _category(self, name: str, log_probs: jax.Array) -> jax.Array:
+    def _category(self, name: str, log_probs: jax.Array, takes_mode: bool) -> jax.Array:
         """Categories along the first axis, by the inverse CDF, which suits stratified draws."""
-        if self.takes_mode:
+        if takes_mode:
             return log_probs.argmax(0)
         uniform = dist.Uniform().expand(log_probs.shape[1:]).to_event()
         level = jnp.maximum(numpyro.sample(f"_{name}_uniform", uniform, infer=AUXILIARY), 1e-30)
@@ -132,7 +144,7 @@ class DiscreteDraw:
         return scaled(self.trace[name], jnp.ones(batch_shape(self.trace[name])))
 
     def _is_counted(self, name: str) -> jax.Array:
-        mask = counted(self.trace[name]["fn"])
+        mask = effective_mask(self.trace[name]["fn"])
         # A scalar mask(False) marks a flat prior, whose latent does count.
         return jnp.broadcast_to(mask if jnp.ndim(mask) else True, batch_shape(self.trace[name]))
 

@@ -12,9 +12,8 @@ import numpy as np
 from numpyro.distributions import constraints
 from numpyro.ops.provenance import eval_provenance
 
-from numpyro_yoaso.distributions import is_one_hot
-from numpyro_yoaso.distributions.constraints import binary
-from numpyro_yoaso.sites import base_distribution, subsampled_plates
+from numpyro_yoaso.model.runs import ModelRun
+from numpyro_yoaso.model.sites import base_distribution, binary, is_one_hot, subsampled_plates
 
 # An exact sum is used if it takes few model runs, or if all the runs together are small.
 _FEW_RUNS, _MOST_RUNS, _SMALL_WORK = 64, 2**14, 2**19
@@ -69,8 +68,9 @@ class Group:
     is_exact: bool = False
     axes: tuple[Axes, ...] = ()
 
-    def resized(self, shapes: dict[str, tuple[int, ...]]) -> "Group":
-        sites = tuple(dataclasses.replace(site, shape=shapes[site.name]) for site in self.sites)
+    def resized(self, indices: dict[str, Any]) -> "Group":
+        """For sites of the shapes of `indices`."""
+        sites = tuple(dataclasses.replace(s, shape=indices[s.name].shape) for s in self.sites)
         return dataclasses.replace(self, sites=sites)
 
     def axes_of(self, name: str) -> Axes:
@@ -85,6 +85,16 @@ class Group:
     def row_sizes(self) -> list[int]:
         """The number of categories of each entry in one row."""
         return [s.size for s in self.sites for _ in range(math.prod(s.shape) // self.num_rows)]
+
+    @property
+    def num_runs(self) -> int:
+        """How many runs of the model an exact sum takes."""
+        return math.prod(self.row_sizes)
+
+    @property
+    def summary(self) -> str:
+        names = ", ".join(site.name for site in self.sites)
+        return f"{names} summed out" if self.is_exact else f"{names} mean-field"
 
     def to_rows(self, name: str, array: Any) -> jax.Array:
         axes = self.axes_of(name)
@@ -110,8 +120,12 @@ class Group:
         return sum(self.to_rows(name, densities[name]).sum(1) for name in self.factors)  # type: ignore[return-value]
 
 
-def find_groups(sites: list[DiscreteSite], trace: dict, densities: Densities) -> tuple[Group, ...]:
+def find_groups(sites: list[DiscreteSite], trace: dict, run: ModelRun) -> tuple[Group, ...]:
     """Split the sites into groups that share no factor, each with its best way to be summed."""
+
+    def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return run.densities({site.name: site.value(indices[site.name]) for site in sites})
+
     zeros = {site.name: jnp.zeros(site.shape, int) for site in sites}
     causes = eval_provenance(lambda **indices: densities(indices), **zeros)
     causes |= {name: causes[name] | {name} for name in zeros}

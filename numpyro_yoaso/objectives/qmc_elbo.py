@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer import ELBO, Trace_ELBO
 
-from numpyro_yoaso.objectives import particles
-from numpyro_yoaso.options import check_choice, check_count
-from numpyro_yoaso.qmc import keys
+from numpyro_yoaso.core import chunks, keys
+from numpyro_yoaso.core.options import check_choice, check_count
 
 
 class QMC_ELBO(ELBO):
@@ -51,4 +50,4 @@ class QMC_ELBO(ELBO):
         if self.num_particles == 1:
             return particle(rng_key)
         draws = keys.point_keys(keys.seed_of(rng_key), self.sequence, self.num_particles)
-        return particles.average(particles.map_in_chunks(particle, draws))
+        return chunks.average(chunks.map_in_chunks(particle, draws))

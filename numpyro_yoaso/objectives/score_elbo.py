@@ -12,9 +12,9 @@ from numpyro.infer import ELBO
 from numpyro.ops.provenance import eval_provenance
 from numpyro.util import check_model_guide_match
 
-from numpyro_yoaso.objectives import particles
-from numpyro_yoaso.options import check_count, check_flags
-from numpyro_yoaso.sites import base_distribution, is_latent, log_prob, sample_sites, scaled
+from numpyro_yoaso.core import chunks
+from numpyro_yoaso.core.options import check_count, check_flags
+from numpyro_yoaso.model.sites import base_distribution, is_latent, log_prob, sample_sites, scaled
 
 
 class _hold_draws(handlers.Messenger):
@@ -94,7 +94,7 @@ class Score_ELBO(ELBO):
         check_count("num_particles", num_particles)
         check_flags(rao_blackwell=rao_blackwell, baseline=baseline, pathwise=pathwise)
         super().__init__(num_particles)
-        self.vectorize_particles_fn = particles.map_in_chunks
+        self.vectorize_particles_fn = chunks.map_in_chunks
         self.rao_blackwell = rao_blackwell
         self.baseline = baseline
         self.pathwise = pathwise
@@ -154,7 +154,7 @@ class Score_ELBO(ELBO):
             if not self.is_plain_mean:
                 cost = (cost - cost.mean(0)) * (len(cost) / (len(cost) - 1))
             loss -= jax.vmap(lambda s, c: jnp.sum((s - stop_gradient(s)) * c))(score, cost).mean()
-        return {"loss": loss, "mutable_state": particles.average(mutable) or None}
+        return {"loss": loss, "mutable_state": chunks.average(mutable) or None}
 
     def _particle(self, run: Callable[[dict], tuple[dict, dict]]) -> tuple:
         """One draw's ELBO, each scored site's log q and cost, and the mutable state."""

@@ -9,7 +9,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIRunResult
 from scipy import stats
 
-from numpyro_yoaso.results import Result, Trace
+from numpyro_yoaso.core.results import Result, Trace
 
 KEY = jax.random.key(0)
 Y = np.random.default_rng(0).normal(1.5, 1.0, 12)

@@ -9,11 +9,10 @@ from numpyro.infer.autoguide import AutoDelta, AutoNormal
 from scipy import stats
 
 from numpyro_yoaso.analysis import diagnose
-from numpyro_yoaso.analysis.chunks import MAX_ELEMENTS, Chunked
-from numpyro_yoaso.analysis.draw import Draw
-from numpyro_yoaso.analysis.fitted import restore
-from numpyro_yoaso.analysis.importance import estimate_khat
-from numpyro_yoaso.analysis.layout import find_layout
+from numpyro_yoaso.analysis.importance import WeightedDraws, estimate_khat
+from numpyro_yoaso.core.chunks import VALUES_IN_A_CHUNK
+from numpyro_yoaso.posterior.fitted import restore
+from numpyro_yoaso.posterior.roles import find_roles
 from tests.analysis.cases import (
     KEY,
     LOG_EVIDENCE,
@@ -172,6 +171,4 @@ def test_a_million_rows_are_weighed_precisely_and_a_few_draws_at_a_time():
     assert report.elbo_se * report.num_draws**0.5 < 0.02
 
     fitted = restore(*fit, (y,), {})
-    layout = find_layout(fitted)
-    draws = Chunked(lambda f, keys: Draw(f, layout, keys).log_p_terms(), fitted, KEY)
-    assert len(next(draws.chunks(np.arange(1000)))) * len(y) <= MAX_ELEMENTS
+    assert WeightedDraws(fitted, find_roles(fitted), KEY).program.size * len(y) <= VALUES_IN_A_CHUNK

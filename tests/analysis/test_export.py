@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
-from numpyro_yoaso.analysis import chunks, diagnose, to_arviz
+from numpyro_yoaso.analysis import diagnose, to_arviz
+from numpyro_yoaso.core import chunks
 from tests.analysis.cases import (
     LOG_EVIDENCE,
     POSTERIOR_MEAN,

@@ -1,0 +1,315 @@
+"""Puts a kernel's parts together for one call: the model as it is now, on these arguments."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.infer import Trace_ELBO
+from numpyro.infer.svi import SVIState
+from tqdm import tqdm
+
+from numpyro_yoaso.core.chunks import chunk_size_for
+from numpyro_yoaso.core.geometry import Geometry
+from numpyro_yoaso.core.keys import words_of
+from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.objective import Draws, Optimizer
+from numpyro_yoaso.core.staging import Compiler, Staged, stage
+from numpyro_yoaso.core.state import State
+from numpyro_yoaso.core.sweep import Sweep
+from numpyro_yoaso.fitting import search
+from numpyro_yoaso.fitting.estimate import FixedDraws
+from numpyro_yoaso.fitting.loop import Loop, NoProgress, Progress
+from numpyro_yoaso.fitting.plan import Plan, Problem
+from numpyro_yoaso.fitting.search import Goal, Outcome
+from numpyro_yoaso.fitting.settings import Settings
+from numpyro_yoaso.fitting.starts import choose_start
+from numpyro_yoaso.fitting.stopping import Estimator
+from numpyro_yoaso.fitting.warmup import warm_up
+from numpyro_yoaso.guides import AutoMixed
+from numpyro_yoaso.guides.components import Components, marginals
+from numpyro_yoaso.guides.stock import geometry_of, starting_near_zero
+from numpyro_yoaso.guides.transported import is_transport_name
+from numpyro_yoaso.model import faults
+from numpyro_yoaso.model.arguments import is_array, named_arrays
+from numpyro_yoaso.model.description import describe_trace, takes_all_rows
+from numpyro_yoaso.model.runs import ModelRun
+from numpyro_yoaso.model.sites import observe_numbers, sample_sites
+from numpyro_yoaso.objectives import QMC_ELBO
+from numpyro_yoaso.objectives.initialization import Initialization
+from numpyro_yoaso.objectives.traced import Loss, is_plain_mean
+from numpyro_yoaso.optim.acceptance import Acceptance
+from numpyro_yoaso.optim.given import GivenOptimizer
+from numpyro_yoaso.optim.preconditioner import Preconditioner
+from numpyro_yoaso.optim.shrinkage import Shrinkage
+from numpyro_yoaso.optim.step import Step
+from numpyro_yoaso.optim.tuner import Tuner
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """What the user gave a kernel, and the arguments of this call."""
+
+    model: Callable
+    guide: Callable
+    optim: Any
+    loss: Any
+    settings: Settings
+    args: tuple
+    kwargs: dict[str, Any]
+    forward_mode: bool
+    call: Compiler
+
+    def but(self, **changes: Any) -> "Parts":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def run(self) -> ModelRun:
+        return ModelRun.here(self.model, self.args, self.kwargs)
+
+    def step(self, draws: Draws, optimizer: Optimizer, plan: Plan) -> Step:
+        settings, tempering = self.settings, self.settings.tempering
+        if tempering is not None:
+            schedule = tempering if callable(tempering) else lambda _, fixed=tempering: fixed
+            tempering = stage(schedule, np.int32(1))
+        return Step(
+            draws,
+            optimizer,
+            Acceptance(settings.acceptance, settings.form, tempering),
+            Shrinkage(settings.shrinkage),
+            settings.average,
+            plan.leniency,
+            plan.saves_compiling,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What `init` learns of a model and its guide, and `update` goes on with.
+
+    Attributes:
+        constrain: Takes the unconstrained parameters to their supports.
+        fixed: Parameters that no step moves.
+    """
+
+    geometry: Geometry
+    constrain: Callable[[dict], dict]
+    fixed: dict[str, Any]
+    plan: Plan
+    chunk_size: int
+
+    def params(self, call: Compiler, state: State) -> dict[str, Any]:
+        transforms = self.constrain.args[0]  # type: ignore[attr-defined]
+        return (
+            call(_constrain, _Static(self.geometry.layout), transforms, state.average) | self.fixed
+        )
+
+    def assemble(self, parts: Parts) -> "Assembly":
+        return Assembly(parts, self)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    layout: Layout
+
+
+def _constrain(static: _Static, transforms: dict, x: jax.Array) -> dict[str, Any]:
+    return numpyro.infer.util.transform_fn(transforms, static.layout.unflatten(x))
+
+
+def _flatten(static: _Static, params: dict) -> jax.Array:
+    return static.layout.flatten(params)
+
+
+def initialize(
+    parts: Parts, rng_key: jax.Array, init_params: dict | None, chooses_loss: bool
+) -> tuple["Assembly", State]:
+    """NumPyro's own initialization, tried again where it refuses a model that can be fitted."""
+    attempt = functools.partial(_initialize, rng_key, init_params, chooses_loss)
+    # NumPyro refuses a first draw that is out of range, though most others may be fine.
+    for validation in contextlib.nullcontext(), numpyro.validation_enabled(False):
+        try:
+            with validation:
+                return attempt(parts)
+        except (RuntimeError, ValueError) as error:
+            if not faults.is_about_values(error):
+                raise
+    try:
+        with numpyro.validation_enabled(False), starting_near_zero(parts.guide):
+            return attempt(parts)
+    except (RuntimeError, ValueError) as error:
+        fault = faults.explain(parts.model, None, {}, parts.args, parts.kwargs, None)
+        if fault.site is None:
+            raise
+        # The state that the data would have given without their NaNs.
+        args, kwargs = jax.tree.map(faults.fill_in, (parts.args, parts.kwargs))
+        with contextlib.suppress(RuntimeError, ValueError):
+            fault.state = attempt(parts.but(args=args, kwargs=kwargs))[1]
+        raise fault from error
+
+
+def _initialize(
+    rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, parts: Parts
+) -> tuple["Assembly", State]:
+    model, guide = observe_numbers(parts.model), parts.guide
+    found = Initialization.run(
+        model, guide, parts.loss, rng_key, init_params, parts.args, parts.kwargs
+    )
+    if chooses_loss and type(loss := found.default_loss()) is not type(parts.loss):
+        parts = parts.but(loss=loss)
+    found.check(parts.loss)
+    fixed = {name: v for name, v in found.params.items() if is_transport_name(name)}
+    params = {name: v for name, v in found.params.items() if name not in fixed}
+    geometry = geometry_of(guide, params, found.transforms, found.subsampled)
+    description = describe_trace(found.model_trace)
+    reading = guide.reading if isinstance(guide, AutoMixed) else None
+    problem = Problem(
+        guide=reading.summary if reading else getattr(guide, "__name__", type(guide).__name__),
+        geometry=geometry,
+        num_weights=Layout.of({n: v for n, v in params.items() if not is_array(v)}).size,
+        num_values=description.num_values,
+        num_data=sum(a.size for a in named_arrays(parts.model, parts.args, parts.kwargs).values()),
+        plates=found.random_plates,
+        takes_all_rows=bool(found.subsampled) and takes_all_rows(parts.run, found.subsampled),
+        is_smooth=found.is_smooth(parts.loss),
+        is_mixture=bool(description.component_counts),
+    )
+    plan = Plan.of(problem)
+    if parts.optim is not None:
+        plan = dataclasses.replace(plan, leniency=1.0)
+    drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
+    values = reading.values_per_draw if reading else description.num_values + drawn
+    setup = Setup(geometry, found.constrain_fn, fixed, plan, chunk_size_for(values))
+    assembly = Assembly(parts, setup)
+    if counts := description.component_counts:
+        arrays = named_arrays(parts.model, parts.args, parts.kwargs).values()
+        shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
+        sites = [*marginals(guide, found.model_trace, params)]
+        num_rows = max((shape[0] for shape in shapes if shape), default=1)
+        assembly.components = Components(geometry.layout, sites, counts, num_rows)
+    x = parts.call(_flatten, _Static(geometry.layout), params)
+    return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)
+
+
+class Assembly:
+    """The step and the loss of one call, on any guide."""
+
+    components: Components | None = None
+
+    def __init__(self, parts: Parts, setup: Setup) -> None:
+        self.parts, self.setup, self.plan = parts, setup, setup.plan
+        settings, loss, optim = parts.settings, parts.loss, parts.optim
+        overrides = isinstance(loss, QMC_ELBO) and "draws" not in settings.given
+        sequence = loss.sequence if overrides else settings.draws
+        if sequence == "iid" and optim is not None and settings.acceptance != "paired":
+            sequence = "svi"
+        particles = getattr(loss, "num_particles", 1)
+        self.preconditioner = Preconditioner(setup.geometry)
+        self.step = parts.step(
+            Draws(sequence, particles if is_plain_mean(loss) else 1, particles),
+            Tuner(self.preconditioner, settings.curvature, self.plan.decay_steps)
+            if optim is None
+            else GivenOptimizer.of(optim, setup.geometry.layout),
+            self.plan,
+        )
+        self.loss = Loss(
+            observe_numbers(parts.model),
+            parts.guide,
+            loss,
+            parts.args,
+            parts.kwargs,
+            lambda params: setup.constrain(params) | setup.fixed,
+            setup.geometry.layout,
+            1 if getattr(loss, "vectorize_particles", True) is False else setup.chunk_size,
+            parts.forward_mode,
+            path_derivative=optim is None and type(loss) in (Trace_ELBO, QMC_ELBO),
+        )
+        self.warm_up_method = self.plan.warm_up if optim is None and settings.warm_up else None
+
+    def objective(self, state: State) -> Staged:
+        draws = self.step.draws
+        are_independent = draws.count > 1 and draws.sequence in ("iid", "svi")
+        needs_variance = are_independent and self.parts.settings.shrinkage == "published"
+        return self.loss.stage_step(draws, needs_variance, state)
+
+    def _fixed_draws(self, state: State, sweep: Sweep) -> FixedDraws:
+        return FixedDraws(self.loss.stage_draw(sweep, state), self.preconditioner, sweep)
+
+    def warm_up(self, state: State) -> State:
+        """Move a state that has taken no step to a better start."""
+        is_traced = isinstance(state.step, jax.core.Tracer)
+        if not self.warm_up_method or (not is_traced and int(state.step)):
+            return state
+        # `update` may be given a batch of any size, so the plates draw their own rows.
+        sweep = self.plan.sweep if self.plan.sweep.is_whole else Sweep()
+        method, fixed = self.warm_up_method, self._fixed_draws(state, sweep)
+        move = functools.partial(warm_up, self.parts.call, method, fixed, self.step.optimizer)
+        return jax.lax.cond(state.step == 0, move, lambda s: s, state) if is_traced else move(state)
+
+    def adopt(self, state: Any) -> Any:
+        """A state from NumPyro's `SVI`, taken up where it ended."""
+        is_stock = type(state) is SVIState and self.parts.optim is not None
+        return self.parts.call(Step.init, self.step, *state) if is_stock else state
+
+    def loop(self, state: State, bar: tqdm) -> Loop:
+        return Loop(self.parts.call, self.step, self.objective(state), Progress(state), bar)
+
+    def converge(self, loop: Loop, goal: Goal, num_starts: int) -> Outcome:
+        state = loop.state
+        rng = np.random.default_rng(words_of(state.rng_key))
+        estimator = Estimator(loop, self._fixed_draws(state, self.plan.sweep), rng)
+        if int(state.step) == 0:
+            start = functools.partial(self._start, np.asarray(state.average), rng)
+            method = self.warm_up_method
+            choose_start(estimator, start, num_starts, method, goal.max_steps, goal.patience)
+        if self.parts.optim is None:
+            return search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
+        return search.fit_with_optimizer(estimator, functools.partial(self._reference, loop), goal)
+
+    def _reference(self, loop: Loop, state: State, goal: Goal) -> tuple[Any, Outcome]:
+        """A self-tuned fit of the same loss, from `state`."""
+        parts = self.parts.but(optim=None, settings=Settings(draws="sobol", acceptance="paired"))
+        own = Assembly(parts, self.setup)
+        fresh = parts.call(
+            Step.start_at, own.step, state.average, state.mutable_state, state.rng_key
+        )
+        inner = own.loop(fresh, tqdm(disable=True))
+        loop.announce("reference fit")
+        try:
+            outcome = own.converge(inner, goal, 1)
+        except NoProgress:
+            outcome = Outcome(False, "", None)
+        loop.evaluations += inner.evaluations
+        return inner.state.average, outcome
+
+    def _start(self, x: np.ndarray, rng: np.random.Generator, number: int, best: State) -> Any:
+        """Start 0 is `x`. Others redraw an autoguide's locations and move other free entries.
+
+        Start 1 is near 0, where an exp is far from overflow. For a mixture, most later starts
+        split components of the `best` so far.
+        """
+        if number == 0:
+            return x
+        if number > 1 and number % 4 and self.components:
+            split = self.components.split(x, self.setup.params(self.parts.call, best), rng)
+            if split is not None:
+                return split
+        geometry = self.setup.geometry
+        redrawn, moved = map(geometry.layout.entries, (geometry.locations, geometry.free))
+        noise = (rng.uniform(-2, 2, x.shape) * (0.01 if number == 1 else 1)).astype(x.dtype)
+        return np.where(redrawn, noise, x + moved * noise)
+
+    def explain(self, state: State) -> Exception:
+        """The error for a fit that can take no step from `state`."""
+        parts = self.parts
+        params = self.setup.params(parts.call, state._replace(average=state.anchor))
+        state = state._replace(failures_in_a_row=jnp.zeros_like(state.failures_in_a_row))
+        params |= state.mutable_state or {}
+        model = observe_numbers(parts.model)
+        return faults.explain(model, parts.guide, params, parts.args, parts.kwargs, state)

@@ -1,0 +1,81 @@
+"""Checks on the options that users pass."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+
+
+def check_positive(name: str, value: Any) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 0 < value < math.inf):
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+def is_key(value: Any) -> bool:
+    dtype: Any = getattr(value, "dtype", None)
+    is_jax = isinstance(value, jax.Array)
+    return dtype == np.uint32 or (is_jax and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def check_start(rng_key: Any, init_state: Any = None) -> None:
+    if init_state is not None:
+        if not hasattr(init_state, "rng_key"):
+            raise TypeError(f"init_state must be result.state, not a {type(init_state).__name__}.")
+        return
+    if not is_key(rng_key):
+        raise TypeError(
+            "The first argument must be a JAX key such as jax.random.key(0), not this "
+            f"{type(rng_key).__name__}."
+        )
+
+
+def check_fit_arguments(model: Callable, args: tuple, kwargs: dict) -> None:
+    try:
+        inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"The model cannot take these arguments: {error}. Unlike run, fit takes no number of "
+            "steps, only a limit, max_steps."
+        ) from None
+
+
+def check_no_collision(model: Callable, options: Iterable[str], owner: str) -> None:
+    """Refuse a keyword that could be meant for the model as well as for `owner`."""
+    parameters = inspect.signature(model).parameters
+    for name in options:
+        if name in parameters:
+            raise TypeError(
+                f"{name!r} is both an option of {owner} and a parameter of the model. Pass the "
+                "model's value by position, bind it with functools.partial under another name, or "
+                "rename the parameter."
+            )
+
+
+def check_fit_options(model: Callable, options: dict[str, Any], is_resuming: bool) -> None:
+    given = {name: value for name, value in options.items() if value is not None}
+    check_no_collision(model, given, "fit")
+    for name, value in given.items():
+        (check_positive if name == "tolerance" else check_count)(name, value)
+    if is_resuming and given.get("num_starts", 1) > 1:
+        raise ValueError("init_state goes on from one start, so num_starts cannot be above 1.")

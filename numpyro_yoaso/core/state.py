@@ -1,0 +1,25 @@
+"""What is carried from step to step."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+
+class State(NamedTuple):
+    """A kernel's state. It starts with the fields of NumPyro's `SVIState`.
+
+    Vectors hold all the parameters, flat and unconstrained.
+    """
+
+    optim_state: Any
+    mutable_state: Any
+    rng_key: jax.Array
+    step: jax.Array
+    point_seed: jax.Array  # scrambles the points that are walked across steps
+    anchor: jax.Array  # the last point at which a step was accepted
+    average: jax.Array  # what `get_params` reports
+    num_finite: jax.Array
+    failures_in_a_row: jax.Array
+    acceptance: Any
+    trend: Any
+    shrinkage: Any

@@ -1,1 +1,0 @@
-"""The one pure step, its parts, and the loop that runs it."""

@@ -1,0 +1,1 @@
+"""From a step to a fit: the plan, the loop, starts and stopping."""

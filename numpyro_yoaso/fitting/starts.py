@@ -1,0 +1,47 @@
+"""Several starts, of which the best on fresh draws is kept."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+
+from numpyro_yoaso.core.state import State
+from numpyro_yoaso.fitting.loop import NoProgress, Progress
+from numpyro_yoaso.fitting.stopping import Estimator
+from numpyro_yoaso.fitting.warmup import FRESH_DRAWS, warm_up
+from numpyro_yoaso.optim.step import Step
+
+_TRIAL_STEPS = 300
+
+
+def choose_start(
+    estimator: Estimator,
+    starts: Callable[[int, State], np.ndarray],
+    num_starts: int,
+    method: str | None,
+    max_steps: int,
+    patience: int | None,
+) -> None:
+    """Leave the loop at the best start, after its warm-up or some trial steps.
+
+    `starts` takes a start's number and the best state so far.
+    """
+    loop, fixed = estimator.loop, estimator.fixed
+    needs_trial = num_starts > 1 and (method != "L-BFGS" or fixed.preconditioner.geometry.logits)
+    fresh, seed = loop.state, estimator.new_seed()
+    best, best_loss = loop.progress, np.inf
+    for number in range(num_starts):
+        loop.announce(f"start {number + 1} of {num_starts}")
+        x = starts(number, best.state)
+        state = loop.call(Step.start_at, loop.step, x, fresh.mutable_state, fresh.rng_key)
+        if method:
+            state = warm_up(loop.call, method, fixed, loop.step.optimizer, state)
+        loop.progress = Progress(state)
+        if needs_trial:
+            with contextlib.suppress(NoProgress):
+                loop.advance_to(min(_TRIAL_STEPS, max_steps), patience)
+        loss = estimator.at(loop.state.average, FRESH_DRAWS, seed=seed).loss
+        if number == 0 or loss < best_loss:
+            best, best_loss = loop.progress, loss
+        loop.progress = best
+    loop.bar.n = loop.progress.num_steps

@@ -1,0 +1,79 @@
+"""The transport map among the default guide's parameters."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import Transform
+
+from numpyro_yoaso.core.transport import Transport
+from numpyro_yoaso.guides.gaussian import Affine, Gaussian
+
+_FIELDS = (*Affine._fields, *Transport._fields)
+
+
+def is_transport_name(name: str) -> bool:
+    return name.endswith(tuple(f"_transport_{field}" for field in _FIELDS))
+
+
+class Transported(NamedTuple):
+    """Takes the guide's Gaussian draw to the latents. Without it they are that draw itself.
+
+    Attributes:
+        reference: A Gaussian with about the latents' own moments. A draw is standardized by it,
+            so the guide's locations and scales stay in the latents' units.
+        transport: The map from there.
+    """
+
+    reference: Affine
+    transport: Transport
+
+    @classmethod
+    def among(cls, params: dict, prefix: str, declare: bool = False) -> "Transported | None":
+        """Read it from `params`. If declared, an optimizer carries it along without moving it."""
+        names = [f"{prefix}_transport_{field}" for field in _FIELDS]
+        if not any(name in params for name in names):
+            return None
+        if missing := [name for name in names if name not in params]:
+            raise ValueError(f"params lacks {missing}. Pass all of result.params.")
+        arrays = [numpyro.param(n, params[n]) if declare else params[n] for n in names]
+        arrays = [jax.lax.stop_gradient(jnp.asarray(array)) for array in arrays]
+        # Indices are kept as floats, which is all that an optimizer takes.
+        transport = Transport(*arrays[3:])
+        indices = {f: jnp.round(getattr(transport, f)) for f in ("order", "rows", "columns")}
+        return cls(Affine(*arrays[:3]), transport._replace(**indices))
+
+    def params(self, prefix: str) -> dict[str, Any]:
+        arrays = zip(_FIELDS, (*self.reference, *self.transport), strict=True)
+        return {f"{prefix}_transport_{field}": array for field, array in arrays}
+
+    def __call__(self, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The latents and the log determinant. Draws lie along the last axis."""
+        latents, volume = self.transport(self.reference.inverse(draws))
+        return latents, volume - self.reference.volume
+
+
+class NoiseTransform(Transform):
+    """The whole of the guide's continuous part, as a NumPyro transform of standard normal noise."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, gaussian: Gaussian, params: dict) -> None:
+        self.affine = gaussian.affine(params)
+        self.transported = Transported.among(params, gaussian.prefix)
+
+    def _map(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        flat = self.affine(jnp.reshape(noise, (-1, noise.shape[-1])).T)
+        flat, volume = self.transported(flat) if self.transported else (flat, 0 * flat[0])
+        return flat.T.reshape(noise.shape), (volume + self.affine.volume).reshape(noise.shape[:-1])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self._map(x)[0]
+
+    def log_abs_det_jacobian(self, x: jax.Array, y: Any, intermediates: Any = None) -> jax.Array:
+        return self._map(x)[1]
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.affine, self.transported), (("affine", "transported"), {})

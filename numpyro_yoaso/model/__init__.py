@@ -1,0 +1,1 @@
+"""The only reader of a model: its arguments, sites, density and faults."""

@@ -1,0 +1,1 @@
+"""The step and its parts. Nothing here knows of NumPyro."""

@@ -1,0 +1,1 @@
+"""What follows from a fit: draws, chains and predictions."""

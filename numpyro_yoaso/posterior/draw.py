@@ -1,0 +1,142 @@
+"""One draw from a fitted guide, and what the model makes of it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro import handlers
+
+from numpyro_yoaso.core.chunks import block_sums
+from numpyro_yoaso.core.keys import ordinary_key
+from numpyro_yoaso.model.sites import base_distribution, batch_shape, effective_mask
+from numpyro_yoaso.posterior import sites
+from numpyro_yoaso.posterior.batches import keys_of
+from numpyro_yoaso.posterior.fitted import Fitted
+from numpyro_yoaso.posterior.roles import Roles, guided_values
+from numpyro_yoaso.posterior.row_sums import summed_log_likelihood
+
+
+class Draw:
+    """The quantities of one draw, each computed when it is first read.
+
+    Args:
+        fitted: The model and guide.
+        roles: Their sites.
+        seed: Decides the draw.
+        guide: Stands in for the fitted one.
+        change: Takes the values that the guide drew, and gives some to replace them.
+    """
+
+    def __init__(
+        self,
+        fitted: Fitted,
+        roles: Roles,
+        seed: jax.Array,
+        guide: Callable | None = None,
+        change: Callable[[dict], dict] = lambda _: {},
+    ) -> None:
+        self.fitted, self.roles = fitted, roles
+        guide_key, self.model_key, self.discrete_key = keys_of(seed, 3)
+        self.guide_trace = handlers.trace(fitted.bind(guide or fitted.guide, guide_key)).get_trace()
+        drawn = guided_values(self.guide_trace)
+        self.guided = {n: v for n, v in drawn.items() if n not in roles.enumerated} | change(drawn)
+
+    @cached_property
+    def _summation(self) -> Any:
+        """The sums over enumerated sites. Imported here, since only they need funsor."""
+        from numpyro_yoaso.posterior.enumeration import Enumeration
+        from numpyro_yoaso.posterior.markov import MarkovChain
+
+        is_chain = set(self.roles.enumerated) & set(self.roles.scanned)
+        model = handlers.condition(self.fitted.bind(self.fitted.model, self.model_key), self.guided)
+        return (MarkovChain if is_chain else Enumeration)(model, self.roles)
+
+    @cached_property
+    def _enumerated(self) -> dict[str, jax.Array]:
+        return (
+            self._summation.sample(ordinary_key(self.discrete_key)) if self.roles.enumerated else {}
+        )
+
+    @cached_property
+    def model_trace(self) -> dict:
+        return self._trace_given(self._enumerated)
+
+    def _trace_given(self, discrete: dict[str, jax.Array]) -> dict:
+        return self.fitted.trace_model(self.model_key, {**self.guided, **discrete})
+
+    @cached_property
+    def _common_scale(self) -> Any:
+        """A scale on the whole guide, such as 1/N, sets the units of the loss and nothing else."""
+        scales = [site["scale"] for site in sites.samples_by_name(self.guide_trace).values()]
+        is_common = scales and all(s is not None and jnp.ndim(s) == 0 for s in scales)
+        return scales[0] if is_common else 1.0
+
+    def _scaled_log_prob(self, site: dict) -> jax.Array:
+        scale = 1.0 if site["scale"] is None else site["scale"]
+        return sites.log_prob(site) * (scale / self._common_scale)
+
+    def log_p_terms(self) -> jax.Array:
+        """Terms that sum to the log joint density, with enumerated sites summed out."""
+        if self.roles.enumerated:
+            return self._summation.log_density(1 / self._common_scale).reshape(1)
+        model_sites = sites.samples_by_name(self.model_trace).values()
+        return block_sums([self._scaled_log_prob(site) for site in model_sites])
+
+    def log_q_terms(self) -> jax.Array:
+        """Terms that sum to the log density of the guide."""
+        return block_sums(
+            [
+                jnp.where(self._is_in_model(site), self._scaled_log_prob(site), 0.0)
+                for site in sites.samples_by_name(self.guide_trace).values()
+            ]
+        )
+
+    def _is_in_model(self, site: dict) -> Any:
+        """False where the model masks a latent that the guide draws anyway, as `obs_mask` does."""
+        model_site = self.model_trace.get(site["name"])
+        if model_site is None or isinstance(base_distribution(site["fn"]), dist.Delta):
+            return True
+        mask = effective_mask(model_site["fn"])
+        # A scalar mask(False) marks a flat prior, whose latent does count.
+        is_padding = jnp.ndim(mask) and batch_shape(site) == batch_shape(model_site)
+        return mask if is_padding else True
+
+    def log_likelihood(self) -> dict[str, jax.Array]:
+        """The log density of each unmasked observation."""
+        summed = self._summation.log_likelihood(self._enumerated) if self.roles.enumerated else {}
+        for group in self.roles.exact_groups:
+            summed |= summed_log_likelihood(group, self.roles, self._trace_given)
+        return {
+            name: observation.unmasked(
+                summed[name] if name in summed else sites.log_prob(self.model_trace[name])
+            )
+            for name, observation in self.roles.observations.items()
+        }
+
+
+def variable_values(trace: dict, roles: Roles) -> dict[str, Any]:
+    return {name: jnp.asarray(trace[name]["value"]) for name in roles.variables}
+
+
+def replicated_data(trace: dict, roles: Roles, rng_key: jax.Array) -> dict[str, jax.Array]:
+    """A new value for each unmasked observation, given the draw in `trace`."""
+    keys = jax.random.split(ordinary_key(rng_key), len(roles.observations))
+    return {
+        name: observation.unmasked(sites.replicate(trace[name], key))
+        for key, (name, observation) in zip(keys, roles.observations.items(), strict=True)
+        if observation.can_sample
+    }
+
+
+def trace_prior(fitted: Fitted, rng_key: jax.Array) -> dict:
+    """A run of the model that draws its own latents."""
+    model: Callable = fitted.bind(fitted.model, rng_key)
+    try:
+        return handlers.trace(model).get_trace()
+    except NotImplementedError as error:
+        raise ValueError(
+            "The prior cannot be drawn from, as when it is improper. Leave out prior=True."
+        ) from error

@@ -1,1 +1,0 @@
-"""Randomized point sets, and PRNG keys that yield them."""
