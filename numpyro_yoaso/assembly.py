@@ -36,7 +36,7 @@ from numpyro_yoaso.guides.components import Components, marginals
 from numpyro_yoaso.guides.stock import geometry_of, starting_near_zero
 from numpyro_yoaso.guides.transported import is_transport_name
 from numpyro_yoaso.model import faults
-from numpyro_yoaso.model.arguments import is_array, named_arrays
+from numpyro_yoaso.model.arguments import check_integers, is_array, named_arrays
 from numpyro_yoaso.model.description import describe_trace, takes_all_rows
 from numpyro_yoaso.model.runs import ModelRun
 from numpyro_yoaso.model.sites import observe_numbers, sample_sites
@@ -71,6 +71,15 @@ class Parts:
     @property
     def run(self) -> ModelRun:
         return ModelRun.here(self.model, self.args, self.kwargs)
+
+    def check_integers(self, program: Any) -> None:
+        check_integers(self.model, self.args, self.kwargs, jax.tree.leaves(program))
+
+    def explain(self, params: dict, state: State) -> Exception:
+        """The error for a fit that can take no step from `state`."""
+        state = state._replace(failures_in_a_row=jnp.zeros_like(state.failures_in_a_row))
+        params, model = params | (state.mutable_state or {}), observe_numbers(self.model)
+        return faults.explain(model, self.guide, params, self.args, self.kwargs, state)
 
     def step(self, draws: Draws, optimizer: Optimizer, plan: Plan) -> Step:
         settings, tempering = self.settings, self.settings.tempering
@@ -128,10 +137,13 @@ def _flatten(static: _Static, params: dict) -> jax.Array:
 
 
 def initialize(
-    parts: Parts, rng_key: jax.Array, init_params: dict | None, chooses_loss: bool
+    parts: Parts, rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str
 ) -> tuple["Assembly", State]:
-    """NumPyro's own initialization, tried again where it refuses a model that can be fitted."""
-    attempt = functools.partial(_initialize, rng_key, init_params, chooses_loss)
+    """NumPyro's own initialization, tried again where it refuses a model that can be fitted.
+
+    `obstacle` is what kept the guide from having a transport map, if anything did.
+    """
+    attempt = functools.partial(_initialize, rng_key, init_params, chooses_loss, obstacle)
     # NumPyro refuses a first draw that is out of range, though most others may be fine.
     for validation in contextlib.nullcontext(), numpyro.validation_enabled(False):
         try:
@@ -155,7 +167,7 @@ def initialize(
 
 
 def _initialize(
-    rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, parts: Parts
+    rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str, parts: Parts
 ) -> tuple["Assembly", State]:
     model, guide = observe_numbers(parts.model), parts.guide
     found = Initialization.run(
@@ -181,6 +193,8 @@ def _initialize(
         is_mixture=bool(description.component_counts),
     )
     plan = Plan.of(problem)
+    if obstacle:
+        plan = dataclasses.replace(plan, guide=f"{plan.guide}; no transport map, as {obstacle}")
     if parts.optim is not None:
         plan = dataclasses.replace(plan, leniency=1.0)
     drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
@@ -258,7 +272,15 @@ class Assembly:
         return self.parts.call(Step.init, self.step, *state) if is_stock else state
 
     def loop(self, state: State, bar: tqdm) -> Loop:
-        return Loop(self.parts.call, self.step, self.objective(state), Progress(state), bar)
+        objective = self.objective(state)
+        self.parts.check_integers(objective)
+        return Loop(self.parts.call, self.step, objective, Progress(state), bar)
+
+    def update(self, objective: Staged, state: State) -> tuple:
+        return self.parts.call(Step.__call__, self.step, objective, state)
+
+    def evaluate(self, state: State) -> jax.Array:
+        return self.parts.call(Step.loss, self.step, self.objective(state), state)
 
     def converge(self, loop: Loop, goal: Goal, num_starts: int) -> Outcome:
         state = loop.state
@@ -306,10 +328,5 @@ class Assembly:
         return np.where(redrawn, noise, x + moved * noise)
 
     def explain(self, state: State) -> Exception:
-        """The error for a fit that can take no step from `state`."""
-        parts = self.parts
-        params = self.setup.params(parts.call, state._replace(average=state.anchor))
-        state = state._replace(failures_in_a_row=jnp.zeros_like(state.failures_in_a_row))
-        params |= state.mutable_state or {}
-        model = observe_numbers(parts.model)
-        return faults.explain(model, parts.guide, params, parts.args, parts.kwargs, state)
+        params = self.setup.params(self.parts.call, state._replace(average=state.anchor))
+        return self.parts.explain(params, state)

@@ -1,16 +1,18 @@
 """NumPyro's `SVI` contract and `fit`, and the three kernels: presets of one step."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import SVI
+from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import SGD, Minimize
 from tqdm import tqdm
 
+from numpyro_yoaso import transporting
 from numpyro_yoaso.assembly import Assembly, Parts, Setup, initialize
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
@@ -23,9 +25,9 @@ from numpyro_yoaso.fitting.plan import Plan
 from numpyro_yoaso.fitting.search import INTERRUPTED, UNTESTED, Goal, Outcome
 from numpyro_yoaso.fitting.settings import Settings
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, check_integers, model_call
+from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, model_call
 from numpyro_yoaso.model.indices import check_model
-from numpyro_yoaso.optim.step import Step
+from numpyro_yoaso.transporting import TransportAssembly, TransportSetup
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
 
@@ -35,6 +37,7 @@ class Kernel(SVI):
 
     Attributes:
         guide: The guide that was given, or an `AutoMixed`.
+        plan: The choices that the latest `init`, `run` or `fit` made from the model's size.
         last_result: The result of the latest `run` or `fit`, also after Ctrl-C.
     """
 
@@ -73,22 +76,22 @@ class Kernel(SVI):
         self.settings = settings
         self.last_result: Result | None = None
         self._chosen_loss: Any = None
-        self._setup: Setup | None = None
+        if loss is None:
+            self.loss = self._chosen_loss = Trace_ELBO()
+        self._setups: dict[type, Setup | TransportSetup] = {}
+        self.plan: Plan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_setup": None, "constrain_fn": None}
+        return {**vars(self), "_setups": {}, "constrain_fn": None}
 
-    @property
-    def plan(self) -> Plan:
-        """The choices that the latest `init`, `run` or `fit` made from the model's size."""
-        return self._ready().plan
-
-    def _ready(self) -> Setup:
-        if self._setup is None:
+    def _setup_for(self, state: State) -> Setup | TransportSetup:
+        kind = Setup if getattr(state, "transport", None) is None else TransportSetup
+        if kind not in self._setups:
             raise RuntimeError(
-                "Call init, run or fit first: the kernel has not seen the model's data yet."
+                "The kernel has not seen this state's model and data yet. Call init first, or pass "
+                "the state to run or fit as init_state."
             )
-        return self._setup
+        return self._setups[kind]
 
     @contextlib.contextmanager
     def _parts(self, args: tuple, kwargs: dict, forward_mode: bool = False) -> Iterator[Parts]:
@@ -99,17 +102,29 @@ class Kernel(SVI):
             yield Parts(*given, *arguments, forward_mode, Compiler.of(self))
 
     def _start(
-        self, parts: Parts, rng_key: jax.Array, init_params: dict | None, init_state: Any = None
-    ) -> tuple[Assembly, State]:
+        self,
+        parts: Parts,
+        rng_key: jax.Array,
+        init_params: dict | None,
+        init_state: Any = None,
+        warm_up: Callable[[], tuple[TransportAssembly, State] | str] | None = None,
+    ) -> tuple[Assembly | TransportAssembly, State]:
         """Read the model anew. A resumed state needs that too, as the kernel may be fresh."""
         if isinstance(self.guide, AutoMixed):
             self.guide.adopt(self.guide.read(parts.args, parts.kwargs))
-        rng_key = rng_key if init_state is None else init_state.rng_key
-        chooses_loss = self.loss is self._chosen_loss
-        assembly, state = initialize(parts, rng_key, init_params, chooses_loss)
-        self._chosen_loss = assembly.parts.loss if chooses_loss else None
-        self.loss, self._setup = assembly.parts.loss, assembly.setup
-        self.constrain_fn = assembly.setup.constrain
+        started: tuple[Assembly | TransportAssembly, State] | str = ""
+        if getattr(init_state, "transport", None) is not None:
+            started = transporting.resume(parts, init_state) or ""
+        elif warm_up and init_state is None:
+            started = warm_up() if (reason := transporting.obstacle(parts)) is None else reason
+        if isinstance(started, str):
+            rng_key = rng_key if init_state is None else init_state.rng_key
+            chooses_loss = self.loss is self._chosen_loss
+            started = initialize(parts, rng_key, init_params, chooses_loss, started)
+            self.loss, self.constrain_fn = started[0].parts.loss, started[0].setup.constrain
+            self._chosen_loss = self.loss if chooses_loss else None
+        assembly, state = started
+        self._setups[type(assembly.setup)], self.plan = assembly.setup, assembly.plan
         if init_state is None:
             return assembly, state
         resumed = assembly.adopt(init_state)
@@ -132,7 +147,7 @@ class Kernel(SVI):
         """The constrained parameters: the average of the iterates, unless `average=False`."""
         if not isinstance(svi_state, State):
             return super().get_params(svi_state)
-        return self._ready().params(Compiler.of(self), svi_state)
+        return self._setup_for(svi_state).params(Compiler.of(self), svi_state)
 
     def update(
         self,
@@ -143,11 +158,9 @@ class Kernel(SVI):
     ) -> tuple[State, jax.Array]:
         """One step, as in `SVI.update`. If it is not finite, it is skipped and its loss is NaN."""
         with self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            assembly = self._ready().assemble(parts)
+            assembly = self._setup_for(svi_state).assemble(parts)
             state = assembly.warm_up(assembly.adopt(svi_state))
-            state, (loss, _) = parts.call(
-                Step.__call__, assembly.step, assembly.objective(state), state
-            )
+            state, (loss, _) = assembly.update(assembly.objective(state), state)
             return state, loss
 
     def stable_update(self, svi_state: State, *args: Any, **kwargs: Any) -> tuple[State, jax.Array]:
@@ -157,9 +170,8 @@ class Kernel(SVI):
     def evaluate(self, svi_state: State, *args: Any, **kwargs: Any) -> jax.Array:
         """The loss at `get_params(svi_state)`, on the draws that the next step would use."""
         with self._parts(args, kwargs) as parts:
-            assembly = self._ready().assemble(parts)
-            state = assembly.adopt(svi_state)
-            return parts.call(Step.loss, assembly.step, assembly.objective(state), state)
+            assembly = self._setup_for(svi_state).assemble(parts)
+            return assembly.evaluate(assembly.adopt(svi_state))
 
     def run(
         self,
@@ -183,12 +195,14 @@ class Kernel(SVI):
         self.last_result, is_traced = None, is_transforming()
         bar = tqdm(desc="reading the model", total=num_steps, disable=is_traced or not progress_bar)
         with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            assembly, state = self._start(parts, rng_key, init_params, init_state)
+            warm_up = functools.partial(transporting.start, parts, rng_key, init_params, 1, bar)
+            assembly, state = self._start(
+                parts, rng_key, init_params, init_state, None if is_traced else warm_up
+            )
             if is_traced:
-                objective, state = assembly.objective(state), assembly.warm_up(state)
-                return self._result(
-                    parts, *scan_steps(assembly.step, objective, state, num_steps), UNTESTED
-                )
+                update = functools.partial(assembly.update, assembly.objective(state))
+                state = assembly.warm_up(state)
+                return self._result(parts, *scan_steps(update, state, num_steps), UNTESTED)
 
             def take_steps(loop: Loop) -> Outcome:
                 loop.announce("warm-up")
@@ -241,8 +255,11 @@ class Kernel(SVI):
         self.last_result = None
         bar = tqdm(desc="reading the model", unit=" steps", disable=not progress_bar)
         with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            assembly, state = self._start(parts, rng_key, init_params, init_state)
             check_model(parts.call, parts.run)
+            warm_up = functools.partial(
+                transporting.start, parts, rng_key, init_params, num_starts, bar
+            )
+            assembly, state = self._start(parts, rng_key, init_params, init_state, warm_up)
             plan, is_published = assembly.plan, self.settings.acceptance == "published"
             goal = Goal(
                 max_steps or plan.max_steps,
@@ -257,10 +274,10 @@ class Kernel(SVI):
         warn_about(result)
         return result
 
-    def _drive(self, task: Callable[[Loop], Outcome], assembly: Assembly, loop: Loop) -> Result:
+    def _drive(
+        self, task: Callable[[Loop], Outcome], assembly: Assembly | TransportAssembly, loop: Loop
+    ) -> Result:
         parts = assembly.parts
-        constants = jax.tree.leaves(loop.objective)
-        check_integers(parts.model, parts.args, parts.kwargs, constants)
 
         def finish(outcome: Outcome) -> Result:
             progress = loop.progress
@@ -279,7 +296,9 @@ class Kernel(SVI):
         self, parts: Parts, state: State, losses: jax.Array, trace: Trace, outcome: Outcome
     ) -> Result:
         shapes = array_shapes(self.model, parts.args, parts.kwargs)
-        return Result(self.get_params(state), state, losses, trace, *outcome, shapes)
+        return Result(
+            self.get_params(state), state, losses, trace, *outcome[:3], shapes, None, outcome.rivals
+        )
 
 
 def _form(state: State) -> tuple:

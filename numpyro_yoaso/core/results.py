@@ -41,6 +41,7 @@ class Result(SVIRunResult):
         num_skipped: How many of them were not finite.
         num_evaluations: How many single draws of the loss `fit` evaluated, in all its phases.
         data_shapes: The shape of each array that was fitted, by argument name.
+        rivals: The sites in which `fit` found another mode of comparable mass. Empty if none.
     """
 
     def __new__(cls, params: Any, state: Any, losses: Any, *_: Any, **__: Any) -> "Result":
@@ -57,6 +58,7 @@ class Result(SVIRunResult):
         gap: float | None,
         data_shapes: dict[str, tuple[int, ...]],
         num_evaluations: int | None = None,
+        rivals: tuple[str, ...] = (),
     ) -> None:
         self.trace = trace
         self.converged = converged
@@ -64,6 +66,7 @@ class Result(SVIRunResult):
         self.gap = gap
         self.data_shapes = data_shapes
         self.num_evaluations = num_evaluations
+        self.rivals = rivals
 
     @property
     def num_steps(self) -> int:
@@ -84,11 +87,11 @@ class Result(SVIRunResult):
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         shapes = tuple(self.data_shapes.items())
-        verdict = (self.converged, self.status, self.gap, shapes, self.num_evaluations)
+        verdict = (self.converged, self.status, self.gap, shapes, self.num_evaluations, self.rivals)
         return (*self, self.trace), verdict
 
     @classmethod
     def tree_unflatten(cls, verdict: tuple, arrays: tuple) -> "Result":
         params, state, losses, trace = arrays
-        converged, status, gap, shapes, evaluations = verdict
-        return cls(params, state, losses, trace, converged, status, gap, dict(shapes), evaluations)
+        converged, status, gap, shapes, *rest = verdict
+        return cls(params, state, losses, trace, converged, status, gap, dict(shapes), *rest)

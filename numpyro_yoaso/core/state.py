@@ -23,3 +23,4 @@ class State(NamedTuple):
     acceptance: Any
     trend: Any
     shrinkage: Any
+    transport: Any = None  # the map through which the parameters act, if a warm-up made one

@@ -14,10 +14,11 @@ from numpyro_yoaso.core.compat import full_precision
 
 # Where each hyperparameter's noise is tabulated.
 KNOTS = np.arange(-3.0, 4.0)
+_BEND, _MEAN_ROOT = 1.5, 1.7718  # the mean of sqrt(_BEND**2 + x**2)
 
 
 class Transport(NamedTuple):
-    """With `k` hyperparameters, `n` other latents, and `e` the noise:
+    """With `k` hyperparameters `h`, `n` other latents `x`, and noise `e`:
 
         h = centre + axes @ warp(e_h)
         y = offset(e_h) + scale(e_h) * e_x + weights(e_h) @ y,    x = mean + y
@@ -25,40 +26,73 @@ class Transport(NamedTuple):
     Attributes:
         order: The flat latents' positions, the hyperparameters first.
         centre: The hyperparameters at `e_h = 0`, then the others' `mean`.
-        axes: `(k, k)`.
+        axes: `(k, k)`, lower triangular.
         slopes: `(k, knots)`, of each axis's curve.
-        fields: The offsets, log scales and weights, side by side. Row 0 is their value at the
-            centre, and the others are their changes at each axis's knots.
+        anchors: The offsets and weights are these plus their field times their row's scale.
+        fields: Those of the offsets and weights, the log scales, and for each constraint its
+            response, log share and target. Row 0 is their value at the centre, and the others are
+            their changes at each axis's knots.
         rows: `(stages, width)`: which entry of `y` each weight adds to. `n` marks padding.
         columns: Which entry each multiplies. It is complete by that stage.
+        constraints: Rows whose product with `y` is then squeezed toward a target.
+        previous: Which entry of `x` is at last taken from each, or `n`. Empty if none is.
     """
 
     order: Any
     centre: Any
     axes: Any
     slopes: Any
+    anchors: Any
     fields: Any
     rows: Any
     columns: Any
+    constraints: Any
+    previous: Any
 
     @full_precision()
     def __call__(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The latents and the log determinant. Both have the draws along their last axis."""
-        order, rows, columns = (jnp.asarray(a, int) for a in (self.order, self.rows, self.columns))
-        k, n = len(self.axes), len(order) - len(self.axes)
-        e_h, e_x = jnp.split(noise[order], [k])
+        # Indices are kept as floats, which is all that an optimizer can carry.
+        order, rows, columns, previous = (
+            jnp.round(a).astype(int) for a in (self.order, self.rows, self.columns, self.previous)
+        )
+        k, n, lanes = len(self.axes), len(order) - len(self.axes), noise.shape[1]
+        e_h, e_x = jnp.split(_take(noise, order), [k])
         hats, ramps = warp_basis(e_h[..., None], jnp)
         slope, warped = (jnp.sum(basis * self.slopes[:, None], -1) for basis in (hats, ramps))
-        features = spline_basis(e_h[..., None], jnp).transpose(0, 2, 1).reshape(-1, e_h.shape[1])
-        fields = jnp.asarray(self.fields)
-        values = fields[0][:, None] + (fields[1:].T @ features if k else 0.0)
-        offset, log_scale, weights = jnp.split(values, [n, 2 * n])
-        weights = weights.reshape(*rows.shape, weights.shape[-1])
-        y = offset + jnp.exp(log_scale) * e_x
-        y = _autoregress(weights, y, rows, columns) if rows.size else y
-        z = jnp.concatenate([self.axes @ warped, y]) + self.centre[:, None]
+        features = spline_basis(e_h[..., None], jnp).transpose(0, 2, 1).reshape(-1, lanes)
+        features = jnp.concatenate([jnp.ones((1, lanes)), features])
+        ends = np.cumsum([n, rows.size, n])
+        offset, weights, log_scale, others = (
+            part.T @ features for part in jnp.split(self.fields, ends, axis=1)
+        )
+        scale = jnp.exp(log_scale)
+        y = self.anchors[:n, None] + scale * (offset + e_x)
+        if rows.size:
+            weights = self.anchors[n:, None] + _take(_padded(scale), rows.ravel()) * weights
+            y = _autoregress(weights.reshape(*rows.shape, lanes), y, rows, columns)
         volume = jnp.log(slope).sum(0) + log_scale.sum(0) + jnp.log(jnp.diag(self.axes)).sum()
-        return jnp.empty_like(z).at[order].set(z, unique_indices=True), volume
+        for i, vector in enumerate(self.constraints):
+            response, log_share, target = jnp.split(others[i * (n + 2) :][: n + 2], [n, n + 1])
+            y += response * jnp.expm1(log_share) * (vector @ y - target)
+            volume += log_share[0]
+        h, x = self.centre[:k, None] + self.axes @ warped, self.centre[k:, None] + y
+        z = jnp.concatenate([h, x - _take(_padded(x), previous) if len(previous) else x])
+        return jnp.zeros_like(z).at[order].set(z, unique_indices=True), volume
+
+
+def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _padded(array: jax.Array) -> jax.Array:
+    return jnp.pad(array, ((0, 1), (0, 0)))
+
+
+def skewed(x: jax.Array, skew: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A monotone bend that leaves a standard normal's mean where it is, and its log slope."""
+    root, amount = jnp.sqrt(_BEND**2 + x**2), 0.9 * jnp.tanh(skew)
+    return x + amount * (root - _MEAN_ROOT), jnp.log1p(amount * x / root)
 
 
 def warp_basis(e: Any, xp: Any = np) -> tuple[Any, Any]:
@@ -97,16 +131,17 @@ def _autoregress(weights: jax.Array, b: jax.Array, rows: jax.Array, columns: jax
     """Solve `y = b + weights @ y`, a stage at a time."""
 
     def add(y: jax.Array, x: jax.Array, weights: jax.Array, to: Any, of: Any) -> jax.Array:
-        return y.at[to].add(weights * x.at[of].get(mode="promise_in_bounds"), mode="clip")
+        return y.at[to].add(
+            weights * _take(x, of), mode="promise_in_bounds", wrap_negative_indices=False
+        )
 
     def substitute(b: jax.Array, to: jax.Array, of: jax.Array, reverse: bool) -> jax.Array:
         stages = weights, to, of
         return jax.lax.scan(lambda y, s: (add(y, y, *s), None), b, stages, reverse=reverse)[0]
 
-    padded = jnp.concatenate([b, jnp.zeros_like(b[:1])])
     return jax.lax.custom_linear_solve(
         lambda y: add(y, y, -weights, rows, columns),
-        padded,
+        _padded(b),
         lambda _, b: substitute(b, rows, columns, False),
         lambda _, b: substitute(b, columns, rows, True),
     )[:-1]

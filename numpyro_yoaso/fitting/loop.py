@@ -45,8 +45,8 @@ class Progress(NamedTuple):
         return jax.device_put((losses, Trace(accepted > 0, chance, size, factor, skipped > 0)))
 
 
-def record_of(loss: jax.Array, trace: Trace) -> jax.Array:
-    return jnp.stack([loss, *trace], dtype=loss.dtype)
+def record_of(loss: jax.Array, trace: Trace, xp: Any = jnp) -> jax.Array:
+    return xp.stack([loss, *trace], dtype=loss.dtype)
 
 
 def take_steps(step: Step, objective: Objective, state: State, length: Any, patience: Any) -> tuple:
@@ -65,7 +65,7 @@ def take_steps(step: Step, objective: Objective, state: State, length: Any, pati
     return replicate(jax.lax.while_loop(unfinished, advance, start), objective)
 
 
-def scan_steps(step: Step, objective: Objective, state: State, length: int) -> tuple:
+def scan_steps(update: Callable[[State], tuple], state: State, length: int) -> tuple:
     """The same inside `jit`, `vmap` or `grad`: the state, the losses and the trace."""
 
     def raise_if(is_stuck: Any) -> None:
@@ -74,7 +74,7 @@ def scan_steps(step: Step, objective: Objective, state: State, length: int) -> t
                 "No finite step can be taken. Call run outside jit and vmap to learn the site."
             )
 
-    state, records = jax.lax.scan(lambda s, _: step(objective, s), state, length=length)
+    state, records = jax.lax.scan(lambda s, _: update(s), state, length=length)
     is_stuck = (state.num_finite == 0) | (state.failures_in_a_row >= MAX_FAILURES)
     jax.debug.callback(raise_if, _in_every_lane(is_stuck))
     return state, *records
@@ -96,7 +96,7 @@ class Loop:
 
     call: Compiler
     step: Step
-    objective: Objective
+    objective: Any
     progress: Progress
     bar: tqdm
     chunk: Callable[..., tuple] | None = None

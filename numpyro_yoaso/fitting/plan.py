@@ -1,6 +1,7 @@
 """Every choice that follows from a model's size, in one place."""
 
 import dataclasses
+import textwrap
 
 from numpyro_yoaso.core.geometry import Geometry
 from numpyro_yoaso.core.sweep import Plate, Sweep
@@ -105,6 +106,14 @@ class Plan:
             sweep=Sweep(problem.plates, is_whole and is_pinned),
         )
 
+    @classmethod
+    def with_transport(cls, guide: str, num_latents: int, num_values: int) -> "Plan":
+        """Steps then average a batch of draws, and start near their end, so few are needed."""
+        # Each start costs as much as the first, and a large model's data seldom leave two modes.
+        num_starts = 4 if num_latents * num_values <= 10 * FEW_VALUES else 1
+        tolerance = tolerance_for(2 * num_latents)
+        return cls(guide, 3 * num_latents, "nested Laplace", num_starts, 5000, tolerance)
+
     def __repr__(self) -> str:
         rows = {
             "Guide": self.guide,
@@ -115,7 +124,10 @@ class Plan:
         }
         if self.sweep.plates:
             rows["Rows"] = "tested " + ("all at once" if self.sweep.is_whole else "in sweeps")
-        return "\n".join(f"{label:<12}{text}" for label, text in rows.items())
+        return "\n".join(
+            textwrap.fill(str(text), 96, initial_indent=f"{label:<12}", subsequent_indent=" " * 12)
+            for label, text in rows.items()
+        )
 
 
 def tolerance_for(num_parameters: int) -> float:

@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     converged: bool | None
     status: str
     gap: float | None
+    rivals: tuple[str, ...] = ()  # the sites in which a mode of comparable mass differs
 
 
 _RUNAWAY = Outcome(

@@ -12,6 +12,16 @@ from numpyro_yoaso.fitting.warmup import FRESH_DRAWS, warm_up
 from numpyro_yoaso.optim.step import Step
 
 _TRIAL_STEPS = 300
+# An optimum this near the best has a twentieth of its mass or more.
+RIVAL_NATS = 3.0
+
+
+def more_starts_needed(heights: list[float], hits: list[int]) -> bool:
+    """Whether the best optimum was found only once, while other starts ended elsewhere."""
+    return (
+        len(heights) > 1
+        and sum(n for h, n in zip(heights, hits, strict=True) if h > max(heights) - 1) < 2
+    )
 
 
 def choose_start(

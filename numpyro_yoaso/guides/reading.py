@@ -146,7 +146,9 @@ class Reading:
 
     def log_density_terms(self, flat: jax.Array) -> list[jax.Array]:
         """Terms of the unconstrained latents' log density on all rows, the rest summed out."""
-        free = split(flat, self.gaussian.shapes)
+        return self.terms_of(split(flat, self.gaussian.shapes))
+
+    def terms_of(self, free: dict[str, jax.Array]) -> list[jax.Array]:
         trace, draw = self._given(self.run.but(rows=self.description.all_rows), free)
         summed = {name for group in self.groups for name in group.factors}
         sites = [site for site in sample_sites(trace) if site["name"] not in summed]

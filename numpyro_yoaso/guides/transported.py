@@ -8,10 +8,10 @@ import numpyro
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_yoaso.core.transport import Transport
+from numpyro_yoaso.core.transport import Transport, skewed
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
 
-_FIELDS = (*Affine._fields, *Transport._fields)
+_FIELDS = (*Affine._fields, *Transport._fields, "skews")
 
 
 def is_transport_name(name: str) -> bool:
@@ -25,10 +25,12 @@ class Transported(NamedTuple):
         reference: A Gaussian with about the latents' own moments. A draw is standardized by it,
             so the guide's locations and scales stay in the latents' units.
         transport: The map from there.
+        skews: How much each entry is bent on the way between the two.
     """
 
     reference: Affine
     transport: Transport
+    skews: Any
 
     @classmethod
     def among(cls, params: dict, prefix: str, declare: bool = False) -> "Transported | None":
@@ -40,19 +42,17 @@ class Transported(NamedTuple):
             raise ValueError(f"params lacks {missing}. Pass all of result.params.")
         arrays = [numpyro.param(n, params[n]) if declare else params[n] for n in names]
         arrays = [jax.lax.stop_gradient(jnp.asarray(array)) for array in arrays]
-        # Indices are kept as floats, which is all that an optimizer takes.
-        transport = Transport(*arrays[3:])
-        indices = {f: jnp.round(getattr(transport, f)) for f in ("order", "rows", "columns")}
-        return cls(Affine(*arrays[:3]), transport._replace(**indices))
+        return cls(Affine(*arrays[:3]), Transport(*arrays[3:-1]), arrays[-1])
 
     def params(self, prefix: str) -> dict[str, Any]:
-        arrays = zip(_FIELDS, (*self.reference, *self.transport), strict=True)
+        arrays = zip(_FIELDS, (*self.reference, *self.transport, self.skews), strict=True)
         return {f"{prefix}_transport_{field}": array for field, array in arrays}
 
     def __call__(self, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The latents and the log determinant. Draws lie along the last axis."""
-        latents, volume = self.transport(self.reference.inverse(draws))
-        return latents, volume - self.reference.volume
+        noise, bend = skewed(self.reference.inverse(draws), self.skews[:, None])
+        latents, volume = self.transport(noise)
+        return latents, volume + bend.sum(0) - self.reference.volume
 
 
 class NoiseTransform(Transform):

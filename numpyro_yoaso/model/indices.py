@@ -100,6 +100,8 @@ def _starts(equation: JaxprEqn, args: list) -> list[tuple[Any, int]]:
         return [(index, size - 1) for index, size, width in axes if width == 1]
     numbers = params["dimension_numbers"]
     if name == "scatter-add":
+        if np.dtype(args[0].dtype).kind != "f":  # JAX counts that way, and drops on purpose.
+            return []
         axes = enumerate(numbers.scatter_dims_to_operand_dims)  # type: ignore[assignment]
     elif params["mode"] == GatherScatterMode.PROMISE_IN_BOUNDS:
         axes = enumerate(numbers.start_index_map)  # type: ignore[assignment]

@@ -1,0 +1,134 @@
+"""The nested Laplace warm-up from several starts, and the stopping test for the steps after it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_yoaso.core.density import LANES, Dynamics
+from numpyro_yoaso.fitting.loop import Loop
+from numpyro_yoaso.fitting.search import (
+    CONVERGED,
+    Goal,
+    Outcome,
+    out_of_patience,
+    out_of_steps,
+    test_times,
+)
+from numpyro_yoaso.fitting.starts import RIVAL_NATS, more_starts_needed
+from numpyro_yoaso.fitting.stopping import GROUPS, Gap
+from numpyro_yoaso.optim.conditional import Conditionals
+from numpyro_yoaso.optim.laplace import Mode, find_mode
+from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at
+
+_FIRST_TEST = 24
+_START_EVALUATIONS = 12_000  # past which no start is added unless the earlier ones disagree
+_WILD_GRADIENT = 1e13
+# However many latents there are, each of the few that the rest hang on must be this near its best.
+_NATS_A_GLOBAL = 0.02
+
+
+class Modes(NamedTuple):
+    """The best mode, and the latents in which another of comparable mass differs from it."""
+
+    best: Mode
+    disputed: np.ndarray
+    is_unsettled: bool  # whether the starts kept finding new modes
+
+
+def tame(inner: Conditionals, point: np.ndarray) -> np.ndarray | None:
+    """`point`, scaled toward zero for as long as the density overflows there."""
+    points = np.nan_to_num(point, posinf=0, neginf=0) * 10.0 ** -np.arange(LANES)[:, None]
+    densities, grads = inner.probe(points)
+    is_finite = np.isfinite(densities) & np.isfinite(grads).all(1)
+    is_tame = is_finite & (np.abs(grads).max(1) < _WILD_GRADIENT)
+    return points[np.argmax(is_tame if is_tame.any() else is_finite)] if is_finite.any() else None
+
+
+def find_modes(
+    inner: Conditionals,
+    starts: Callable[[int], np.ndarray],
+    num_starts: int,
+    may_add_starts: bool,
+    announce: Callable[[str], None],
+) -> Modes | None:
+    modes: list[Mode] = []
+    hits: list[int] = []
+
+    def is_unsettled() -> bool:
+        return more_starts_needed([mode.log_mass for mode in modes], hits)
+
+    for number in range(num_starts * (4 if may_add_starts else 1)):
+        is_spent = may_add_starts and inner.probe.evaluations > _START_EVALUATIONS
+        if modes and (number >= num_starts or is_spent) and not is_unsettled():
+            break
+        announce(f"start {number + 1}")
+        point = tame(inner, starts(number))
+        if point is not None and (mode := find_mode(inner, point, modes)):
+            same = [i for i, known in enumerate(modes) if known is mode or known.holds(mode.at, inner)]
+            if same:
+                hits[same[0]] += 1
+                modes[same[0]] = max(modes[same[0]], mode, key=lambda each: each.at.elbo)
+            else:
+                modes.append(mode)
+                hits.append(1)
+    if not modes:
+        return None
+    best = max(modes, key=lambda mode: mode.log_mass)
+    disputed = np.zeros(inner.probe.size, bool)
+    for mode in modes:
+        if mode is not best and mode.log_mass > best.log_mass - RIVAL_NATS:
+            sds = np.linalg.norm(mode.axes, axis=1) + np.linalg.norm(best.axes, axis=1)
+            disputed[inner.hyper] |= np.abs(mode.at.hyper - best.at.hyper) > 2 * sds
+            disputed[inner.rest] |= best.differs_from(mode.at, inner)
+    inner.calibrate(best.at)
+    return Modes(best, disputed, may_add_starts and is_unsettled())
+
+
+@dataclasses.dataclass
+class WhitenedTest:
+    """Estimates the gap of a mean-field Gaussian on whitened noise.
+
+    Attributes:
+        is_global: Which latents the others hang on.
+    """
+
+    loop: Loop
+    dynamics: Dynamics
+    is_global: np.ndarray
+    rng: np.random.Generator
+
+    def gap(self, x: np.ndarray, num_draws: int) -> Gap | None:
+        """None if some draws have no density."""
+        call, groups, unit = self.loop.call, [], units_at(x, np)
+        for _ in range(-(-num_draws // LANES)):
+            half = self.rng.standard_normal((len(x) // 3, LANES // 2), x.dtype)
+            noise = np.concatenate([half, -half], 1)
+            phase = self.dynamics.at(call(draws_at, x, noise))
+            losses, grads = jax.device_get(call(evaluations, x, noise, phase.terms, phase.grad))
+            self.loop.evaluations += LANES
+            if not (np.isfinite(losses).all() and np.isfinite(grads).all()):
+                return None
+            # Pairs are independent of each other, so each lane's pair adds to its own group.
+            groups.append(grads.reshape(-1, 2, GROUPS).mean(1).T * unit)
+        return Gap.of(np.mean(groups, 0, dtype=float))
+
+    def converge(self, goal: Goal) -> Outcome:
+        loop, estimate = self.loop, np.inf
+        entries = np.tile(self.is_global, 3)
+        taken = int(loop.state.step) - loop.progress.num_steps
+        for steps in test_times(taken, goal.max_steps, _FIRST_TEST):
+            is_patient = loop.advance_to(steps, goal.patience)
+            loop.announce("testing convergence")
+            gap = self.gap(np.asarray(loop.state.average), max(64, 2 * (taken + steps)))
+            if gap is not None:
+                estimate = gap.estimate
+                strict = min(_NATS_A_GLOBAL * max(self.is_global.sum(), 1), goal.tolerance)
+                is_near = estimate <= goal.tolerance / 2 and gap.bound <= goal.tolerance
+                if is_near and gap.part(entries) <= strict:
+                    return CONVERGED._replace(gap=estimate)
+            if not is_patient:
+                return out_of_patience(estimate)
+        return out_of_steps(goal.max_steps, estimate, goal.tolerance)

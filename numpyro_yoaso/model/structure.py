@@ -1,0 +1,77 @@
+"""What a model's traced density says of its continuous latents."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from jax.extend.core import JaxprEqn
+from numpyro.distributions import constraints
+
+from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.model.description import Site
+
+# Each one costs a few Hessians at every stage of a warm-up.
+MOST_HYPERPARAMETERS = 24
+
+
+class Structure(NamedTuple):
+    """The sites that a guide treats apart.
+
+    Attributes:
+        hyperparameters: Small sites that are constrained, or that scale other latents.
+        walks: By site, the axis along which the model takes its running total.
+    """
+
+    hyperparameters: tuple[str, ...]
+    walks: dict[str, int]
+
+
+def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) -> Structure:
+    """`log_density` takes the sites' unconstrained values."""
+    sizes = {name: math.prod(site.full_shape) for name, site in sites.items()}
+    scales: set[str] = set()
+    walks: dict[str, int] = {}
+
+    def size_of(names: frozenset) -> int:
+        return sum(sizes[name] for name in names)
+
+    def visit(equation: JaxprEqn, labels: list[frozenset]) -> None:
+        operation = equation.primitive.name
+        if operation in ("mul", "dot_general", "div", "triangular_solve") and all(labels):
+            if labels[0] != labels[1]:
+                divisor = {"div": labels[1], "triangular_solve": labels[0]}.get(operation)
+                scales.update(divisor or min(labels, key=size_of))
+        elif operation == "cumsum" and not equation.params["reverse"]:
+            name = max(labels[0], key=sizes.__getitem__)
+            shape, axis = sites[name].full_shape, equation.params["axis"]
+            if _is_real(sites[name]) and len(shape) == equation.invars[0].aval.ndim:  # type: ignore[attr-defined]
+                walks[name] = axis
+
+    names = sorted(sites)
+    with numpyro.validation_enabled(False):
+        free = {
+            name: jax.ShapeDtypeStruct(sites[name].full_shape, jnp.result_type(float))
+            for name in names
+        }
+        jaxpr = jax.make_jaxpr(lambda values: log_density(values))(free).jaxpr
+    sources(jaxpr, [frozenset({name}) for name in names], visit)
+
+    chosen: list[str] = []
+    largest = max(sizes.values())
+    for name in sorted(sites, key=lambda name: (sizes[name], _is_real(sites[name]))):
+        is_real = _is_real(sites[name])
+        is_candidate = not is_real or (name in scales and sizes[name] <= min(4, largest))
+        if is_candidate and sum(sizes[n] for n in (*chosen, name)) <= MOST_HYPERPARAMETERS:
+            chosen.append(name)
+    hyperparameters = tuple(name for name in sites if name in chosen)
+    return Structure(hyperparameters, {n: axis for n, axis in walks.items() if n not in chosen})
+
+
+def _is_real(site: Site) -> bool:
+    support = site.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support is constraints.real

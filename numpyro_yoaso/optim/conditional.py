@@ -1,0 +1,163 @@
+"""The best Gaussian for the latents given the hyperparameters, by natural gradients.
+
+Its precision is the Hessian averaged over its own draws (Opper and Archambeau, 2009), which avoids
+much of the bias of a Laplace approximation at the mode. The draws are fixed, so its ELBO is a
+smooth function of the hyperparameters, and stands in for their log marginal density.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from numpyro_yoaso.core.density import LANES, Probe
+from numpyro_yoaso.optim.precision import Form, Precision
+
+_RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5
+_PRODUCTS = 256  # for one Hessian, as far as its draws can be chosen
+_SMALL_GAIN = 0.2  # nats
+
+
+class Conditional(NamedTuple):
+    """A Gaussian at given hyperparameters, and the density's gradients averaged over it."""
+
+    hyper: np.ndarray
+    mean: np.ndarray
+    values: np.ndarray  # of the precision
+    precision: Precision
+    elbo: float
+    grad: np.ndarray
+    hyper_grad: np.ndarray
+    regression: np.ndarray | None
+    stein: np.ndarray | None = None  # the Hessian by Stein's lemma, if that is in use
+
+
+def mirrored_noise(count: int, size: int) -> np.ndarray:
+    """Draws in opposite pairs, stratified, with each entry's variance exactly 1."""
+    if count == 1:
+        return np.zeros((1, size))
+    rng, pairs = np.random.default_rng(count), count // 2
+    lengths = np.tile(ndtri(0.5 + (np.arange(pairs) + 0.5) / count)[:, None], size)
+    half = rng.permuted(lengths, axis=0) * rng.choice([-1, 1], (pairs, size))
+    if 1 < size <= pairs:  # There is room to leave no correlation either.
+        half = np.linalg.qr(half + 1e-3 * rng.normal(size=half.shape))[0]
+    half /= np.sqrt(np.mean(half**2, 0))
+    return np.concatenate([half, -half])
+
+
+@dataclasses.dataclass
+class Conditionals:
+    """Fits the latents at positions `rest`, given those at `hyper`.
+
+    Attributes:
+        previous: For each of the rest, the one that it is a step from, or -1. Such a latent is
+            fitted as its running total, in which the Hessian of a random walk is sparse.
+    """
+
+    probe: Probe
+    hyper: np.ndarray
+    rest: np.ndarray
+    previous: np.ndarray
+    form: Form = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._noise = functools.cache(functools.partial(mirrored_noise, size=len(self.rest)))
+        self._steps = np.flatnonzero(self.previous >= 0)
+        self._num_draws, self._num_hessian_draws, self._uses_stein = LANES, 1, False
+
+    def join(self, hyper: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
+        """Points of the density, from the hyperparameters and rows of the rest."""
+        points = np.empty((len(rows), self.probe.size))
+        points[:, self.hyper], points[:, self.rest] = hyper, rows
+        points[:, self.rest[self._steps]] -= rows[:, self.previous[self._steps]]
+        return points
+
+    def pull(self, grads: np.ndarray) -> np.ndarray:
+        """The transpose of `join`."""
+        pulled = grads[:, self.rest]
+        pulled[:, self.previous[self._steps]] -= grads[:, self.rest[self._steps]]
+        return pulled
+
+    def totals(self, point: np.ndarray) -> np.ndarray:
+        """The inverse of `join`."""
+        totals = point[self.rest]
+        for entry in self._steps:
+            totals[entry] += totals[self.previous[entry]]
+        return totals
+
+    def product_at(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self.pull(self.probe.curvature(points, self.join(0.0, rows)))
+
+    def _hessian(self, at: Conditional, noise: np.ndarray) -> tuple:
+        points = self.join(at.hyper, at.mean + at.precision.colour(noise))
+        return self.form.read(functools.partial(self.product_at, points), at.regression)
+
+    def _evaluate(self, at: Conditional, **changes: object) -> Conditional:
+        at = at._replace(**changes)  # type: ignore[arg-type]
+        noise = self._noise(self._num_draws)
+        densities, grads = self.probe(self.join(at.hyper, at.mean + at.precision.colour(noise)))
+        if self._uses_stein:
+            at = at._replace(stein=at.precision.factor.from_gradients(self.pull(grads), noise).ravel())
+        mean = grads.mean(0)
+        elbo = densities.mean() + at.precision.volume
+        elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
+        return at._replace(elbo=elbo, grad=self.pull(mean[None])[0], hyper_grad=mean[self.hyper])
+
+    def start(self, point: np.ndarray) -> Conditional | None:
+        """A narrow Gaussian at a point of the density."""
+        values, _ = self.form.read(functools.partial(self.product_at, point[None]), None)
+        values = self.form.diagonal(4 * np.nan_to_num(np.abs(self.form.diagonal_of(values))) + 1)
+        if (precision := self.form.factor(values)) is None:
+            return None
+        mean, hyper = self.totals(point), point[self.hyper]
+        return Conditional(hyper, mean, values, precision, -np.inf, 0 * mean, 0 * hyper, None)
+
+    def calibrate(self, at: Conditional) -> None:
+        """Average the Hessian over as many draws as its changes between them call for."""
+        if not len(self.rest):
+            return
+        draws = self._noise(LANES)[:2, None]
+        a, b = (self.form.diagonal_of(self._hessian(at, noise)[0]) for noise in draws)
+        # Twice the nats that the noise of one draw would cost.
+        loss = np.nan_to_num(np.sum(((a - b) / (np.abs(a) + np.abs(b) + 1e-300)) ** 2), nan=np.inf)
+        size, colours = len(self.rest), len(self.form.directions)
+        wanted = 2 ** int(np.log2(np.clip(20 * loss, 1, LANES)))
+        # Twice as many pairs as latents keep a dense precision from overfitting its draws.
+        enough = max(-(-4 * size // LANES), 4) * LANES
+        self._uses_stein = self.form.hessian_pattern is not None and 2 * colours * wanted > min(enough, 4 * size)
+        self._num_hessian_draws = min(wanted, 2 ** int(np.log2(max(_PRODUCTS / colours, 2))))
+        self._num_draws = enough if self._uses_stein else max(LANES, 4 * self._num_hessian_draws)
+
+    def fit(self, hyper: np.ndarray, start: Conditional, max_iterations: int = 8) -> Conditional:
+        """Its ELBO is -inf if nothing finite was found."""
+        now = self._evaluate(start, hyper=hyper)
+        for _ in range(max_iterations if len(self.rest) else 0):
+            before, now = now, self._improve(now)
+            left = now.grad @ now.precision.solve(now.grad) / 2
+            is_exact = self._num_hessian_draws == 1 and left < 1e-2
+            if now is before or is_exact or max(now.elbo - before.elbo, 10 * left) < _SMALL_GAIN:
+                break
+        return now
+
+    def _improve(self, now: Conditional) -> Conditional:
+        is_finite = np.isfinite(now.elbo)
+        if self._uses_stein and is_finite:
+            hessian, regression = now.stein, None
+        else:
+            noise = self._noise(self._num_hessian_draws if is_finite else 1)
+            hessian, regression = self._hessian(now, noise)
+        grad = now.grad if is_finite else np.zeros_like(now.mean)
+        # The Hessian's draws are not the ELBO's, so a good step can seem to lose a little.
+        floor = now.elbo - _SMALL_GAIN * (not self._uses_stein) - 1e-6 * abs(now.elbo)
+        for rate in _RATES:
+            values = now.values + rate * (hessian - now.values)
+            if (precision := self.form.factor(values)) is not None:
+                mean = now.mean + rate * precision.solve(grad)
+                new = self._evaluate(
+                    now, mean=mean, values=values, precision=precision, regression=regression
+                )
+                if new.elbo > floor:
+                    return new
+        return now
