@@ -1,6 +1,6 @@
 """Variational inference for NumPyro with no learning rate and an honest verdict."""
 
-from numpyro_yoaso.analysis import Diagnosis, diagnose, plot_fit, to_arviz
+from numpyro_yoaso.analysis import Diagnosis, SiteReport, diagnose, plot_fit, plot_sites, to_arviz
 from numpyro_yoaso.core.errors import ConvergenceWarning, FitError, Interrupted
 from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.distributions import (
@@ -31,9 +31,11 @@ __all__ = [
     "RelaxedOneHotCategoricalStraightThrough",
     "Result",
     "Score_ELBO",
+    "SiteReport",
     "Trace",
     "diagnose",
     "plot_fit",
+    "plot_sites",
     "register",
     "scheduled",
     "to_arviz",

@@ -90,7 +90,7 @@ class Parts:
             draws,
             optimizer,
             Acceptance(settings.acceptance, settings.form, tempering),
-            Shrinkage(settings.shrinkage),
+            Shrinkage(settings.shrinkage, max(50 // draws.count, 10)),
             settings.average,
             plan.leniency,
             plan.saves_compiling,

@@ -1,5 +1,6 @@
 """The default path: a transport map from the model's curvature, then steps on its noise."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import Trace_ELBO, init_to_uniform
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from numpyro_yoaso.assembly import Parts
@@ -20,6 +22,7 @@ from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.objective import Draws
 from numpyro_yoaso.core.staging import Compiler, Staged, shapes_of, stage
 from numpyro_yoaso.core.state import State
+from numpyro_yoaso.core.transport import Transport
 from numpyro_yoaso.fitting.loop import Loop, Progress, record_of
 from numpyro_yoaso.fitting.nested import Modes, WhitenedTest, find_modes, tame
 from numpyro_yoaso.fitting.plan import Plan
@@ -33,7 +36,7 @@ from numpyro_yoaso.model.runs import CONDITIONING
 from numpyro_yoaso.model.structure import Structure, find_structure
 from numpyro_yoaso.optim import natural
 from numpyro_yoaso.optim.conditional import Conditionals, mirrored_noise
-from numpyro_yoaso.optim.laplace import build_transport
+from numpyro_yoaso.optim.laplace import NotNested, build_transport
 from numpyro_yoaso.optim.pattern import unit_vectors
 from numpyro_yoaso.optim.precision import Form
 from numpyro_yoaso.optim.step import Step
@@ -71,6 +74,13 @@ class TransportSetup:
 
     gaussian: Gaussian
     plan: Plan
+    is_free: np.ndarray
+
+    @classmethod
+    def of(cls, gaussian: Gaussian, plan: Plan, transport: Transport) -> "TransportSetup":
+        is_free = np.ones(gaussian.size, transport.axes.dtype)
+        is_free[np.asarray(transport.order, int)[: len(transport.axes)]] = 0
+        return cls(gaussian, plan, is_free)
 
     def params(self, call: Compiler, state: State) -> dict[str, Any]:
         def gaussian_params(reference: Affine, x: jax.Array) -> tuple:
@@ -94,7 +104,7 @@ class TransportAssembly:
         self.parts, self.setup, self.plan, self.reading = parts, setup, setup.plan, reading
         count = natural.num_draws(parts.settings.acceptance == "paired")
         draws = Draws(parts.settings.draws, count // 2, count)
-        self.step = parts.step(draws, natural.NaturalGradient(), self.plan)
+        self.step = parts.step(draws, natural.NaturalGradient(setup.is_free), self.plan)
         self.evaluations = 0
         self.verdict: Callable[[Outcome], Outcome] = lambda outcome: outcome
 
@@ -152,7 +162,9 @@ def resume(parts: Parts, state: State) -> tuple[TransportAssembly, State] | None
     if len(state.transport.transport.order) != reading.gaussian.size:
         return None
     plan = Plan.with_transport("as in the state", reading.gaussian.size, reading.values_per_draw)
-    assembly = TransportAssembly(parts, TransportSetup(reading.gaussian, plan), reading)
+    assembly = TransportAssembly(
+        parts, TransportSetup.of(reading.gaussian, plan, state.transport.transport), reading
+    )
     return assembly, assembly.first_state(state.transport, state.rng_key)
 
 
@@ -175,19 +187,25 @@ def start(
         return "the model has no second derivative"
     parts.check_integers(probe.program)
     announce("compiling")
-    structure = find_structure(gaussian.sites, reading.terms_of)
-    inner = _conditionals(probe, gaussian, structure)
+    found = find_structure(gaussian.sites, reading.terms_of)
     starts = _Starts(parts, reading, rng_key, init_params, rng)
-    with np.errstate(all="ignore"):
+    count = num_starts or (1 if init_params else plan.num_starts)
+    site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
+    # The matrices are small, and BLAS threads that wait for more would starve XLA's.
+    with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
         # Away from any symmetry, where entries of the Hessian would vanish by chance.
-        point = tame(inner, starts(0) + rng.normal(0, 0.1, gaussian.size))
-        if point is None:
+        if (point := tame(probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
             return "the density is not finite at the start"
-        announce("finding the sparsity")
-        site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-        inner.form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
-        count = num_starts or (1 if init_params else plan.num_starts)
-        modes = find_modes(inner, starts, count, not num_starts and count > 1, announce)
+        for structure in found, found._replace(hyperparameters=()):
+            announce("finding the sparsity")
+            inner = _conditionals(probe, gaussian, structure)
+            form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
+            if form is None:
+                return "a large site is densely correlated"
+            inner.form = form
+            with contextlib.suppress(NotNested):
+                modes = find_modes(inner, starts, count, not num_starts and count > 1, announce)
+                break
         if modes is None:
             return "no start led to a mode"
         announce("tracing the hyperparameters")
@@ -198,7 +216,9 @@ def start(
     transported = Transported(reference, transport, None)
     transported = jax.device_put(jax.tree.map(lambda a: np.asarray(a, probe.dtype), transported))
     plan = dataclasses.replace(plan, guide=_summary(reading, structure, inner.form))
-    assembly = TransportAssembly(parts, TransportSetup(gaussian, plan), reading)
+    assembly = TransportAssembly(
+        parts, TransportSetup.of(gaussian, plan, transported.transport), reading
+    )
     assembly.evaluations = probe.evaluations
     disputed = [name for name, v in split(modes.disputed, gaussian.shapes).items() if v.any()]
     assembly.verdict = lambda outcome: outcome._replace(rivals=tuple(disputed))

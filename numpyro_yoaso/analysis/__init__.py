@@ -1,8 +1,9 @@
 """After the fit: export to ArviZ, a verdict, and plots."""
 
 from numpyro_yoaso.analysis.diagnosis import diagnose
+from numpyro_yoaso.analysis.errors import SiteReport
 from numpyro_yoaso.analysis.export import to_arviz
-from numpyro_yoaso.analysis.plots import plot_fit
+from numpyro_yoaso.analysis.plots import plot_fit, plot_sites
 from numpyro_yoaso.analysis.report import Diagnosis
 
-__all__ = ["Diagnosis", "diagnose", "plot_fit", "to_arviz"]
+__all__ = ["Diagnosis", "SiteReport", "diagnose", "plot_fit", "plot_sites", "to_arviz"]

@@ -1,41 +1,48 @@
 """A fit as ArviZ data."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
+from tqdm import tqdm
 
-from numpyro_yoaso.analysis.diagnosis import assemble
-from numpyro_yoaso.analysis.importance import DRAWS_PER_REPEAT, WeightedDraws, resample_indices
+from numpyro_yoaso.analysis.assessment import assess
+from numpyro_yoaso.analysis.importance import WeightedDraws, resample_indices
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, with_sample_coords
 from numpyro_yoaso.analysis.report import Diagnosis
+from numpyro_yoaso.analysis.saved import params_dataset
 from numpyro_yoaso.core.compat import arviz_container
+from numpyro_yoaso.core.density import LANES
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.options import check_count, check_flags
 from numpyro_yoaso.core.results import Result
-from numpyro_yoaso.posterior.batches import SEED, Batched, collect, keys_of, seeds
-from numpyro_yoaso.posterior.checks import as_key, refuses_collisions
+from numpyro_yoaso.posterior.batches import SEED, Batched, check_memory, collect, keys_of, seeds
+from numpyro_yoaso.posterior.chains import Chains
+from numpyro_yoaso.posterior.checks import as_key, takes_a_fit
 from numpyro_yoaso.posterior.draw import Draw, replicated_data, trace_prior, variable_values
 from numpyro_yoaso.posterior.fitted import restore
 from numpyro_yoaso.posterior.roles import find_roles
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
-# The share of the available memory that an export may fill.
-MEMORY_SHARE = 0.8
+_HOW_TO_ASK_FOR_LESS = (
+    "Ask for num_samples={count} or fewer, pass log_likelihood=False or posterior_predictive=False, "
+    "or choose sites with var_names."
+)
 
 
-@refuses_collisions
+@takes_a_fit
 def to_arviz(
     kernel: SVI,
     result: SVIRunResult,
     /,
     *args: Any,
+    refine: bool | None = None,
     num_samples: int = 1000,
     rng_key: jax.Array | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -45,20 +52,23 @@ def to_arviz(
     posterior_predictive: bool = True,
     prior: bool = False,
     resample: bool = False,
+    progress_bar: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Draw from a fitted guide, and return the draws in ArviZ's own container.
+    """A fit's posterior draws in ArviZ's own container, corrected by chains where they ran.
 
     The groups are `posterior`, `log_likelihood`, `posterior_predictive`, `observed_data`,
-    `sample_stats` (each draw's `log_p` and `log_q`) and `fit` (each step's loss and trace). The
-    verdict and k-hat of `diagnose` are in `attrs`. Read them: the draws are independent, so
-    their effective sample size looks healthy however bad the guide is.
+    `sample_stats`, `fit` (each step's loss and trace) and `params`. The verdict of `diagnose` is in
+    `attrs`. Read it: the guide's own draws are independent, so their effective sample size looks
+    healthy however bad the guide is.
 
     Args:
         kernel: One of this package's kernels, or NumPyro's `SVI`.
-        result: What its `fit` or `run` returned.
+        result: What its `fit` or `run` returned, or the state after a loop of `update`.
         *args: The arguments that were fitted.
-        num_samples: How many draws to make. They form one chain.
+        refine: As in `diagnose`. False gives the guide's own draws.
+        num_samples: How many draws to give. The guide's form one chain. Corrected ones form 16,
+            and their number is rounded up to suit.
         rng_key: Decides the draws. The default is a fixed key.
         coords: Labels, by dimension. Plates are dimensions already.
         dims: By site, a name for every axis, or for every axis that is not a plate.
@@ -67,7 +77,8 @@ def to_arviz(
         posterior_predictive: Whether to include that group.
         prior: Whether to add the groups `prior` and `prior_predictive`.
         resample: Whether to move the draws towards the posterior by Pareto-smoothed importance
-            resampling. Some draws may then appear more than once.
+            resampling, in place of chains. Some draws may then appear more than once.
+        progress_bar: Whether to show progress.
         **kwargs: The keyword arguments that were fitted.
 
     Returns:
@@ -85,14 +96,16 @@ def to_arviz(
         prior=prior,
         resample=resample,
     )
-    rng_key = as_key(rng_key)
+    if resample and refine:
+        raise ValueError("resample and refine are two ways to correct the draws. Choose one.")
+    rng_key, refine = as_key(rng_key), False if resample else refine
     fitted = restore(kernel, result, args, kwargs)
     roles = find_roles(fitted)
     labels = Labels(roles, coords or {}, dims or {})
     kept = dataclasses.replace(roles, variables=_select(roles.variables, var_names))
 
-    def per_draw(seed: jax.Array, noise: jax.Array) -> dict[str, dict]:
-        draw, keys = Draw(fitted, roles, seed), keys_of(noise, 3)
+    def per_draw(seed: jax.Array, latents: dict) -> dict[str, dict]:
+        draw, keys = Draw(fitted, roles, seed, latents), keys_of(seed, 6)[3:]
         groups = {"posterior": variable_values(draw.model_trace, kept)}
         if log_likelihood:
             groups["log_likelihood"] = draw.log_likelihood()
@@ -104,25 +117,65 @@ def to_arviz(
             groups["prior_predictive"] = replicated_data(trace, roles, keys[2])
         return groups
 
-    draws = Batched(fitted.call, per_draw, SEED, SEED)
-    _check_memory(draws.shapes, num_samples)
-    survey = WeightedDraws(fitted, roles, rng_key)
-    report = assemble(result, roles, survey, survey.repeat_khat(DRAWS_PER_REPEAT))
-    survey.extend_to(num_samples)
-    indices = _resample(survey, report, num_samples) if resample else np.arange(num_samples)
-    # Predictions go by position, so a draw that resampling repeats gets new ones each time.
-    inputs = seeds(rng_key, 0, indices), seeds(rng_key, 1, np.arange(num_samples))
-    groups = collect(draws(*inputs), draws.shapes, num_samples)
+    program = Batched(fitted.call, per_draw, SEED, roles.examples)
+    check_memory(program.shapes, num_samples, _HOW_TO_ASK_FOR_LESS)
+    with tqdm(disable=not progress_bar, leave=False) as bar:
+        chose_guide = getattr(kernel, "chose_guide", False)
+        found = assess(fitted, roles, refine, chose_guide, rng_key, None, bar)
+        report = found.report(result)
+        if found.chains:
+            latents, stats = _corrected(found.chains, num_samples, rng_key, bar)
+        else:
+            latents, stats = _own(found.draws, report, num_samples, resample)
+        shape = next(iter(stats.values())).shape
+        bar.set_description_str("exporting")
+        bar.reset(count := math.prod(shape))
+        # Predictions go by position, so a draw that resampling repeats gets new ones each time.
+        chunks = _chain(program, seeds(rng_key, 1, np.arange(count)), latents, roles.guided)
+        groups = collect(chunks, program.shapes, count, bar)
 
-    densities = {"log_p": survey.record.log_p[indices], "log_q": survey.record.log_q[indices]}
     observed = {name: site.unmasked(site.value) for name, site in roles.observations.items()}
+    attrs = _verdict(report) | {"resampled": int(resample), "refined": int(bool(found.chains))}
+    attrs["distinct_draws"] = len(np.unique(stats.pop("id"))) if "id" in stats else count
     datasets = {
-        **{group: labels.dataset(arrays) for group, arrays in groups.items()},
-        "observed_data": labels.dataset(observed, has_draws=False),
-        **_records(result, densities),
+        **{group: labels.dataset(arrays, shape[0]) for group, arrays in groups.items()},
+        "observed_data": labels.dataset(observed),
+        **_records(result, stats),
+        "params": params_dataset(fitted.params, roles.model_params),
     }
-    attrs = _verdict(report) | {"resampled": int(resample), "distinct_draws": len(set(indices))}
     return arviz_container({name: data for name, data in datasets.items() if data}, attrs)
+
+
+def _corrected(chains: Chains, count: int, rng_key: Any, bar: tqdm) -> tuple[Iterator, dict]:
+    """The latents in chunks, and each draw's statistics."""
+    flat, *stats = draws = chains.take(-(-count // LANES), bar)
+    flat = flat.reshape(-1, flat.shape[-1])
+    latents = chains.target.completer()(seeds(rng_key, 2, np.arange(len(flat))), flat)
+    return latents, dict(zip(draws._fields[1:], stats, strict=True))
+
+
+def _own(
+    draws: WeightedDraws, report: Diagnosis, count: int, resample: bool
+) -> tuple[Iterator, dict]:
+    if resample and report.khat >= report.khat_threshold:
+        raise ValueError(
+            f"Resampling needs a Pareto k-hat below {report.khat_threshold}, and this fit has "
+            f"{report.khat:.2f}. {' '.join(report.advice)}"
+        )
+    draws.extend_to(count * (POOL_FACTOR if resample else 1))
+    record, rng = draws.record, np.random.default_rng(words_of(draws.rng_key))
+    ids = resample_indices(record.log_weights, count, rng) if resample else np.arange(count)
+    stats = {"log_p": record.log_p[ids], "log_q": record.log_q[ids], "id": ids}
+    return draws.latents(ids), {name: values[None] for name, values in stats.items()}
+
+
+def _chain(program: Batched, seeds: np.ndarray, latents: Iterator[dict], names: tuple) -> Iterator:
+    """`program` on each chunk of latents, with the seeds in their order."""
+    done = 0
+    for chunk in latents if names else [{}]:
+        count = len(chunk[names[0]]) if names else len(seeds)
+        yield from program(seeds[done : done + count], {name: chunk[name] for name in names})
+        done += count
 
 
 def _select(variables: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any]:
@@ -134,34 +187,7 @@ def _select(variables: dict[str, Any], names: Sequence[str] | None) -> dict[str,
     return {name: variables[name] for name in names}
 
 
-def _check_memory(shapes: dict[str, dict], num_samples: int) -> None:
-    per_draw = {
-        group: sum(array.size * array.dtype.itemsize for array in arrays.values())
-        for group, arrays in shapes.items()
-    }
-    room = int(MEMORY_SHARE * psutil.virtual_memory().available)
-    if int(num_samples) * sum(per_draw.values()) > room:
-        needs = ", ".join(f"{g} {n * int(num_samples) / 1e9:.3g} GB" for g, n in per_draw.items())
-        raise MemoryError(
-            f"The export needs more than the {room / 1e9:.3g} GB of memory to spare ({needs}). "
-            f"Ask for num_samples={room // sum(per_draw.values())} or fewer, pass "
-            "log_likelihood=False or posterior_predictive=False, or choose sites with var_names."
-        )
-
-
-def _resample(survey: WeightedDraws, report: Diagnosis, count: int) -> np.ndarray:
-    if report.khat >= report.khat_threshold:
-        raise ValueError(
-            f"Resampling needs a Pareto k-hat below {report.khat_threshold}, and this fit has "
-            f"{report.khat:.2f}. {' '.join(report.advice)}"
-        )
-    survey.extend_to(POOL_FACTOR * count)
-    return resample_indices(
-        survey.record.log_weights, count, np.random.default_rng(words_of(survey.rng_key))
-    )
-
-
-def _records(result: SVIRunResult, densities: dict[str, np.ndarray]) -> dict[str, Any]:
+def _records(result: SVIRunResult, stats: dict[str, np.ndarray]) -> dict[str, Any]:
     import xarray
 
     steps = {
@@ -170,7 +196,7 @@ def _records(result: SVIRunResult, densities: dict[str, np.ndarray]) -> dict[str
     }
     return {
         "sample_stats": with_sample_coords(
-            xarray.Dataset({name: (SAMPLE_DIMS, value[None]) for name, value in densities.items()})
+            xarray.Dataset({name: (SAMPLE_DIMS, value) for name, value in stats.items()})
         ),
         "fit": xarray.Dataset(
             {name: ("step", np.array(values)) for name, values in steps.items()},

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import biject_to
 from scipy.special import logsumexp
 
 from numpyro_yoaso.core.chunks import block_sums, total
@@ -18,6 +19,7 @@ from numpyro_yoaso.posterior.fitted import Fitted
 from numpyro_yoaso.posterior.roles import Roles
 
 DRAWS_PER_REPEAT = 2000
+_TRACKED = 256
 MIN_REPEATS, MAX_REPEATS = 3, 20
 # In nats. Half of this still fails the best normal guide for the log of a Gamma(3) variable.
 KHAT_NOISE = 0.2
@@ -95,19 +97,26 @@ class WeightedDraws:
 
     Attributes:
         record: That of all the draws so far.
+        tracked: By continuous site, the entries whose draws are kept.
     """
 
     def __init__(self, fitted: Fitted, roles: Roles, rng_key: Any) -> None:
         def per_draw(seed: jax.Array, means: dict, uses_means: jax.Array) -> tuple:
-            def change(drawn: dict) -> dict:
-                return {n: jnp.where(uses_means, mean, drawn[n]) for n, mean in means.items()}
-
-            draw = Draw(fitted, roles, seed, change=change)
+            draw = Draw(fitted, roles, seed)
+            draw.guided |= {n: jnp.where(uses_means, m, draw.guided[n]) for n, m in means.items()}
             likelihood = block_sums([*draw.log_likelihood().values()])
-            latents = {name: draw.guided[name] for name in roles.continuous}
-            return draw.log_p_terms(), draw.log_q_terms(), likelihood, latents
+            free = {}
+            for name in roles.continuous:
+                site = draw.model_trace[name]
+                if (value := biject_to(site["fn"].support).inv(jnp.asarray(site["value"])).ravel()).size:
+                    count = min(value.size, _TRACKED)
+                    self.tracked[name] = np.arange(count) * value.size // count
+                    free[name] = value[self.tracked[name]]
+            return draw.log_p_terms(), draw.log_q_terms(), likelihood, draw.guided, free
 
         self.roles, self.rng_key = roles, rng_key
+        self.tracked: dict[str, np.ndarray] = {}
+        self._free: list[dict] = []
         self._sums = {name: np.zeros(roles.variables[name].shape) for name in roles.continuous}
         self.program = Batched(fitted.call, per_draw, SEED, self._sums, np.False_)
         self.record = Record(*np.empty((3, 0)))
@@ -118,18 +127,27 @@ class WeightedDraws:
     def _weigh(self, ids: np.ndarray, means: dict, uses_means: bool) -> Iterator[tuple]:
         means = {name: np.broadcast_to(m, (len(ids), *m.shape)) for name, m in means.items()}
         inputs = seeds(self.rng_key, 0, ids), means, np.full(len(ids), uses_means)
-        for log_p, log_q, likelihood, latents in self.program(*inputs):
+        for log_p, log_q, likelihood, *latents in self.program(*inputs):
             yield Record(total(log_p), total(log_q), -2 * total(likelihood)), latents
 
     def extend(self, count: int) -> Record:
         """Make `count` more draws, and return their record."""
         records = []
-        for record, latents in self._weigh(len(self) + np.arange(count), self._sums, False):
-            for name, values in latents.items():
-                self._sums[name] += values.sum(0, dtype=np.float64)
+        for record, (latents, free) in self._weigh(len(self) + np.arange(count), self._sums, False):
+            for name, so_far in self._sums.items():
+                so_far += latents[name].sum(0, dtype=np.float64)
+            self._free.append(free)
             records.append(record)
         self.record = Record(*np.concatenate([self.record, *records], axis=1))
         return Record(*np.concatenate(records, axis=1))
+
+    def latents(self, ids: np.ndarray) -> Iterator[dict]:
+        """These draws again, a chunk at a time."""
+        return (latents for _, (latents, _) in self._weigh(ids, self._sums, False))
+
+    def tracked_draws(self) -> dict[str, np.ndarray]:
+        """By site, the unconstrained draws of its `tracked` entries."""
+        return {name: np.concatenate([free[name] for free in self._free]) for name in self.tracked}
 
     def at_the_mean(self, count: int) -> Record:
         """The first draws again, with the continuous latents at their mean."""
@@ -143,18 +161,25 @@ class WeightedDraws:
         if count > len(self):
             self.extend(count - len(self))
 
-    def repeat_khat(self, num_samples: int) -> np.ndarray:
+    def repeat_khat(self, num_samples: int, stops_early: bool) -> np.ndarray:
         """k-hat on fresh draws, again and again until its mean is clear of the threshold.
 
-        One estimate is too noisy for a verdict: its standard deviation is about 0.15.
+        One estimate is too noisy for a verdict: its standard deviation is about 0.15. With
+        `stops_early`, one is enough if the weights are spread so widely that chains will follow.
         """
         threshold = khat_threshold(num_samples)
         tail_size = min(num_samples / 5, 3 * math.sqrt(num_samples))
         spread_at_threshold = (1 + threshold) / math.sqrt(tail_size)
         rng = np.random.default_rng(0)
         khats: list[float] = []
-        while len(khats) < MAX_REPEATS:
+        while len(khats) < max(MIN_REPEATS, MAX_REPEATS * min(num_samples / DRAWS_PER_REPEAT, 1)):
             khats.append(estimate_khat(self.extend(num_samples).log_weights, rng))
+            if (
+                stops_early
+                and not np.nan_to_num(self.record.log_weights, nan=-1e30).clip(-1e30, 1e30).std()
+                < 1
+            ):
+                break
             margin = 3 * spread_at_threshold / math.sqrt(len(khats))
             if len(khats) >= MIN_REPEATS and abs(np.mean(khats) - threshold) > margin:
                 break

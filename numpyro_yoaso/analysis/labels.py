@@ -59,8 +59,8 @@ class Labels:
         coords = {f"{name}_{dim}": (axis, labels) for dim, labels in origins.items()}
         return [axis, *event], {axis: (axis, np.arange(observation.kept.sum())), **coords}
 
-    def dataset(self, arrays: Mapping[str, np.ndarray], has_draws: bool = True) -> Any:
-        """An `xarray.Dataset` that shares the memory of `arrays`. Draws form one chain."""
+    def dataset(self, arrays: Mapping[str, np.ndarray], num_chains: int = 0) -> Any:
+        """An `xarray.Dataset` that shares the memory of `arrays`: data, or chains end to end."""
         import xarray
 
         variables, coords = {}, {}
@@ -70,12 +70,13 @@ class Labels:
             if name in self.observations and self.observations[name].kept is not None:
                 dims, own = self._masked_axes(name, self.observations[name])
             # A log-likelihood has no event axes.
-            dims = dims[: array.ndim - has_draws]
+            dims = dims[: array.ndim - bool(num_chains)]
             coords.update({**{d: (d, self.coords[d]) for d in dims if d in self.coords}, **own})
             stored = [_dimension(dim) for dim in dims]
-            variables[storable(name)] = (
-                ([*SAMPLE_DIMS, *stored], array[None]) if has_draws else (stored, array)
-            )
+            if num_chains:
+                stored = [*SAMPLE_DIMS, *stored]
+                array = array.reshape(num_chains, len(array) // num_chains, *array.shape[1:])
+            variables[storable(name)] = stored, array
         indexes = {_dimension(name): (_dimension(dim), v) for name, (dim, v) in coords.items()}
         return with_sample_coords(xarray.Dataset(variables, indexes))
 

@@ -1,4 +1,4 @@
-"""A picture of how one or several fits went."""
+"""Pictures of how a fit went, and of how its guide compares with the posterior."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
 
+from numpyro_yoaso.analysis.report import Diagnosis
 from numpyro_yoaso.core.results import Result
 
 if TYPE_CHECKING:
@@ -117,3 +118,53 @@ def _plot_losses(ax: "Axes", labelled: dict[str, Any]) -> None:
         ax.plot(steps, curve - reference, color=color, marker=marker, markevery=[-1], label=text)
     ax.set_ylabel(f"loss above {reference:,.2f} (nats)")
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+
+
+def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Figure":
+    """Plot the guide against the corrected draws, one panel a site, on the unconstrained scale.
+
+    A site of one entry gets two histograms. A larger one gets each entry's 90% interval under the
+    guide, over the band of the corrected ones, for up to 40 entries in the order of their medians.
+
+    Args:
+        report: What `diagnose` returned. Without chains, the weighted draws stand in.
+        var_names: The sites to show. The default is the first 12.
+
+    Returns:
+        The Matplotlib figure.
+    """
+    import matplotlib.pyplot as plt
+
+    if not report.comparisons:
+        raise ValueError("Nothing has corrected these draws. Use diagnose(..., refine=True).")
+    names = [*report.comparisons][:12] if var_names is None else [*np.atleast_1d(var_names)]
+    if unknown := [name for name in names if name not in report.comparisons]:
+        raise ValueError(f"var_names has {unknown}, but there are only {[*report.comparisons]}.")
+    columns = min(len(names), 3)
+    rows, label = -(-len(names) // columns), "chains" if report.num_gradients else "weighted"
+    size = 3.6 * columns, 2.5 * rows + 0.4
+    figure, axes = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
+    for ax in axes.flat[len(names) :]:
+        ax.remove()
+    for ax, name in zip(axes.flat, names, strict=False):
+        (guide, better, weights), site = report.comparisons[name], report.sites[name]
+        if guide.shape[1] == 1:
+            edges = np.linspace(*np.nanquantile(np.append(guide, better), [0.001, 0.999]), 31)
+            ax.hist(better[:, 0], edges, density=True, weights=weights, alpha=0.45, label=label)
+            ax.hist(guide[:, 0], edges, density=True, histtype="step", color="C1", label="guide")
+            ax.set_yticks([])
+        else:
+            levels = [0.05, 0.5, 0.95]
+            band = np.quantile(better, levels, 0, weights=weights, method="inverted_cdf")
+            shown = np.argsort(band[1])[:: -(-guide.shape[1] // 40)]
+            (low, _, high), x = band[:, shown], np.arange(len(shown))
+            own = np.nanquantile(guide[:, shown], levels, 0)
+            ax.bar(x, high - low, 0.9, low, alpha=0.45, label=label)
+            ax.errorbar(x, own[1], np.diff(own, axis=0), fmt=".", color="C1", lw=1, label="guide")
+            ax.use_sticky_edges = False
+            ax.set(xticks=[], xlabel=f"{len(shown)} entries")
+        errors = f"off by {site.mean_error:.2f} sd, sd ratio {site.sd_ratio:.2f}"
+        ax.set_title(f"{name}: {site.verdict}\n{errors}", fontsize=10)
+    handles = axes[0, 0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside upper center", ncols=2, frameon=False)
+    return figure

@@ -4,8 +4,13 @@ import dataclasses
 import math
 import textwrap
 
+from numpyro_yoaso.analysis.errors import TOLERABLE_ERRORS, Comparison, SiteReport
+
 # Limits on KL(guide || posterior). A mean that is off by d standard deviations costs d² / 2 nats.
 GOOD_KL, ROUGH_KL = 0.125, 1.0
+_CUT_SHORT = "not converged: after", "not converged: the published", "interrupted"
+_ROWS = 12  # of the table of sites
+_WORDS = {"good": "good as it is", "poor": "not to be trusted"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,7 +24,7 @@ class Diagnosis:
         num_steps: How many steps were taken.
         acceptance_rate: The fraction of them that were applied. None for NumPyro's `SVI`.
         num_skipped: How many of them were not finite.
-        elbo: The ELBO on fresh draws and all the data.
+        elbo: The guide's ELBO on fresh draws and all the data.
         elbo_se: Its Monte Carlo standard error.
         log_evidence: The importance-sampling estimate of log p(data). It tends to be too low when
             `khat` is above its threshold.
@@ -35,6 +40,13 @@ class Diagnosis:
         point_masses: Latents that the guide holds at one value. With any, `khat` is infinite and
             `elbo` is no bound on the evidence.
         approximated_discrete: The discrete latents that are not summed out exactly.
+        sites: A `SiteReport` for each latent site.
+        rivals: The sites in which `fit` found another mode of comparable mass.
+        mean_field: The discrete latents that the default guide could not sum out.
+        num_gradients: How many the chains took. 0 if they did not run.
+        divergent: The share of their transitions that diverged.
+        no_chains: Why they did not run, if the guide needed them.
+        comparisons: The draws behind `sites`, for `plot_sites`.
     """
 
     converged: bool | None
@@ -57,30 +69,52 @@ class Diagnosis:
     p_dic: float
     point_masses: tuple[str, ...]
     approximated_discrete: tuple[str, ...]
+    sites: dict[str, SiteReport]
+    rivals: tuple[str, ...]
+    mean_field: tuple[str, ...]
+    num_gradients: int
+    divergent: float
+    no_chains: str
+    comparisons: dict[str, Comparison] = dataclasses.field(compare=False)
 
     @property
     def kl(self) -> float:
         """The log evidence less the ELBO, which estimates KL(guide || posterior) in nats."""
         return self.log_evidence - self.elbo
 
+    def _sites_that_are(self, verdict: str) -> tuple[str, ...]:
+        return tuple(name for name, site in self.sites.items() if site.verdict == verdict)
+
     @property
     def verdict(self) -> str:
-        """How close the guide is to the posterior: `"good"`, `"rough"` or `"poor"`.
+        """`"good"`, `"rough"` or `"poor"` for the guide's draws; `"corrected"` for the chains'.
 
         A low k-hat is not enough, since a guide that is far too wide has one.
         """
+        if self._sites_that_are("poor"):
+            return "poor"
+        if self.num_gradients:
+            return "corrected"
         if self.khat < self.khat_threshold and self.kl < ROUGH_KL:
-            return "good" if self.kl < GOOD_KL else "rough"
+            return "good" if self.kl < GOOD_KL and not self._sites_that_are("rough") else "rough"
         return "poor"
 
     @property
     def ok(self) -> bool:
-        """Whether the verdict is not poor, and nothing shows that the fit stopped too soon."""
-        return self.verdict != "poor" and self.converged is not False and not self.still_improving
+        """Whether the draws that `to_arviz` gives with the same options can be trusted."""
+        if self.verdict == "corrected":
+            # Chains that mix mend a fit that was cut short, but not one that could not end.
+            return self.converged is not False or self.status.startswith(_CUT_SHORT)
+        measured = [site for site in self.sites.values() if not math.isnan(site.mean_error)]
+        is_near = all(site.is_within(TOLERABLE_ERRORS) for site in measured)
+        has_settled = self.converged is not False and not self.still_improving
+        return self.verdict != "poor" and is_near and has_settled
 
     @property
     def advice(self) -> tuple[str, ...]:
         """What to try next, most urgent first. Empty if there is nothing to improve."""
+        if self.verdict == "corrected" and self.ok:
+            return ()
         steps = []
         if self.converged is False:
             steps.append("Get the fit to converge first.")
@@ -88,35 +122,65 @@ class Diagnosis:
             steps.append("Run more steps: the loss was still falling.")
         if self.num_skipped > 0.01 * self.num_steps or self.num_invalid:
             steps.append(
-                "Find what is not finite: look for NaN in the data, for overflow, and for a guide "
-                "that leaves the model's support."
+                "Find what is not finite: look for NaN in the data, for overflow, and for a latent "
+                "whose prior allows values that the data rule out."
+            )
+        if self.rivals:
+            steps.append(
+                f"Rule out all modes but one by a prior or a constraint on {_names(self.rivals)}, "
+                "or fit each from its own init_params."
+            )
+        if self.mean_field:
+            steps.append(
+                f"Sum {_names(self.mean_field)} out in the model, or use MCMC such as DiscreteHMCGibbs."
             )
         if self.point_masses:
             steps.append("Use a guide with a spread, such as AutoMixed or AutoNormal.")
-        elif self.khat >= self.khat_threshold and not self.num_invalid:
+        elif self.num_gradients and not self.rivals and self.verdict == "poor":
             steps.append(
-                "Try a non-centred form (LocScaleReparam), a guide with more correlations "
-                "(AutoMultivariateNormal, AutoIAFNormal), or NUTS."
+                f"Give {_names(self._sites_that_are('poor'))} a tighter prior or another "
+                "parameterization, or run NUTS for longer than its default."
             )
-            if self.approximated_discrete:
-                steps.append(
-                    f"Or sum out {_names(self.approximated_discrete)}: k-hat judges all "
-                    "latents jointly, and many discrete ones can raise it while the rest are right."
-                )
-        elif self.verdict != "good" and not self.num_invalid:
-            steps.append("Correct the draws with to_arviz(..., resample=True).")
+        elif self.verdict == "rough" and not self.num_invalid:
+            steps.append("Correct the draws with to_arviz(..., refine=True) or resample=True.")
+        elif self.verdict == "poor" and not (self.rivals or self.mean_field):
+            steps.append(
+                "Pass refine=True, to measure each site's error and correct it. That needs an "
+                "autoguide, and the default one suits it best."
+            )
         return tuple(steps)
 
     def _finding(self) -> str:
+        if self.rivals:
+            return f"another mode of comparable mass differs in {_names(self.rivals)}"
+        if self.mean_field:
+            return f"{_names(self.mean_field)} is mean-field, which can miss other combinations"
+        if self.verdict == "corrected":
+            return "chains from the guide's draws have mixed, and to_arviz gives theirs"
+        if self.num_gradients:
+            return f"the chains are not to be trusted for {_names(self._sites_that_are('poor'))}"
         if self.num_invalid:
             return f"{self.num_invalid} of {self.num_draws} draws have no finite log density"
         if self.point_masses:
             return f"the guide is a point estimate of {_names(self.point_masses)}"
         if self.khat >= self.khat_threshold:
-            return "the guide misses part of the posterior, so intervals may be too narrow"
+            return "the importance weights cannot clear the guide: it may be off, or too narrow"
         if self.verdict == "good":
             return "the guide is close to the posterior"
         return f"the guide covers the posterior, but is {self.kl:.2f} nats from it"
+
+    def _table(self) -> list[str]:
+        """The sites, or the worst of them."""
+        order = ["poor", "rough", "corrected", "good"]
+        worst = sorted(self.sites, key=lambda name: order.index(self.sites[name].verdict))[:_ROWS]
+        width = max([12, *map(len, worst)]) + 2
+        lines = [f"{'Site':<{width}}{'Draws':<19}{'Mean error':>11}{'Sd ratio':>10}{'ESS':>7}"]
+        for name in (name for name in self.sites if name in worst):
+            site = self.sites[name]
+            figures = f"{site.mean_error:>11.2f}{site.sd_ratio:>10.2f}{site.ess:>7.0f}"
+            verdict = _WORDS.get(site.verdict, site.verdict)
+            lines.append(f"{name:<{width}}{verdict:<19}{figures.replace('nan', '  -')}")
+        return lines + [f"and {len(self.sites) - _ROWS} more"] * (len(self.sites) > _ROWS)
 
     def _progress(self) -> str:
         if self.converged is None:
@@ -130,23 +194,28 @@ class Diagnosis:
         if self.khat >= self.khat_threshold and math.isfinite(self.log_evidence):
             evidence += ", probably too low"
         khat = f"{self.khat:.2f}"
-        if math.isfinite(self.khat):
+        if math.isfinite(self.khat_sd):
             khat += f" (sd {self.khat_sd:.2f} over {self.num_repeats} repeats)"
+        chains = f"left out: {self.no_chains}" if self.no_chains else ""
+        if self.num_gradients:
+            chains = f"{self.num_gradients:,} gradients, {self.divergent:.1%} divergent"
         rows = [
             ("Verdict", f"{self.verdict}: {self._finding()}"),
             ("Converged", self._progress()),
             ("Steps", f"{self.num_steps:,} ({accepted}{self.num_skipped:,} not finite)"),
+            ("Chains", chains),
             ("ELBO", _with_error(self.elbo, self.elbo_se)),
             ("Log evidence", evidence),
             ("Pareto k-hat", f"{khat}; should be below {self.khat_threshold:.2f}"),
             ("DIC", f"{self.dic:.1f} ({self.p_dic:.1f} effective parameters)"),
             ("Next", " ".join(self.advice) or "Check the model against the data."),
         ]
-        return "\n".join(
+        summary = "\n".join(
             textwrap.fill(text, 96, initial_indent=f"{label:<14}", subsequent_indent=" " * 14)
             for label, text in rows
-            if not (label == "DIC" and math.isnan(self.dic))
+            if text and not (label == "DIC" and math.isnan(self.dic))
         )
+        return "\n".join([summary, "", *self._table()]) if self.sites else summary
 
 
 def _with_error(value: float, error: float) -> str:

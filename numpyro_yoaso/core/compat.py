@@ -21,7 +21,10 @@ def quick_jit(fn: Callable) -> Callable:
 
     XLA's older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer them.
     """
-    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    options = {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    }
     return jax.jit(fn, compiler_options=options if jax.__version_info__ < (0, 11) else None)
 
 

@@ -63,7 +63,9 @@ class Probe:
         count, results = len(points), []
         for start in range(0, count, LANES):
             rows = np.minimum(start + np.arange(LANES), count - 1)
-            batch = (np.ascontiguousarray(array[rows].T, self.dtype) for array in (points, directions))
+            batch = (
+                np.ascontiguousarray(array[rows].T, self.dtype) for array in (points, directions)
+            )
             results.append(self.call(_probe_lanes, self.program, *batch))
         return [[np.asarray(array).T for array in result] for result in results]
 

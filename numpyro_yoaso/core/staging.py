@@ -157,12 +157,17 @@ class _Identity:
 
 
 class Compiler:
-    """`jit` with a cache that is freed along with its owner, such as a kernel."""
+    """`jit` with a cache that is freed along with its owner, such as a kernel.
+
+    Attributes:
+        memo: For results that are as costly to make again.
+    """
 
     _by_owner: ClassVar[weakref.WeakKeyDictionary] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self._compiled: dict[Callable, Callable] = {}
+        self.memo: dict[str, Any] = {}
 
     @classmethod
     def of(cls, owner: object) -> "Compiler":

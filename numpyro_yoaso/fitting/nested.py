@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from numpyro_yoaso.core.density import LANES, Dynamics
+from numpyro_yoaso.core.density import LANES, Dynamics, Probe
 from numpyro_yoaso.fitting.loop import Loop
 from numpyro_yoaso.fitting.search import (
     CONVERGED,
@@ -20,7 +20,7 @@ from numpyro_yoaso.fitting.search import (
 from numpyro_yoaso.fitting.starts import RIVAL_NATS, more_starts_needed
 from numpyro_yoaso.fitting.stopping import GROUPS, Gap
 from numpyro_yoaso.optim.conditional import Conditionals
-from numpyro_yoaso.optim.laplace import Mode, find_mode
+from numpyro_yoaso.optim.laplace import Mode, NotNested, find_mode
 from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at
 
 _FIRST_TEST = 24
@@ -38,10 +38,10 @@ class Modes(NamedTuple):
     is_unsettled: bool  # whether the starts kept finding new modes
 
 
-def tame(inner: Conditionals, point: np.ndarray) -> np.ndarray | None:
+def tame(probe: Probe, point: np.ndarray) -> np.ndarray | None:
     """`point`, scaled toward zero for as long as the density overflows there."""
     points = np.nan_to_num(point, posinf=0, neginf=0) * 10.0 ** -np.arange(LANES)[:, None]
-    densities, grads = inner.probe(points)
+    densities, grads = probe(points)
     is_finite = np.isfinite(densities) & np.isfinite(grads).all(1)
     is_tame = is_finite & (np.abs(grads).max(1) < _WILD_GRADIENT)
     return points[np.argmax(is_tame if is_tame.any() else is_finite)] if is_finite.any() else None
@@ -65,9 +65,19 @@ def find_modes(
         if modes and (number >= num_starts or is_spent) and not is_unsettled():
             break
         announce(f"start {number + 1}")
-        point = tame(inner, starts(number))
-        if point is not None and (mode := find_mode(inner, point, modes)):
-            same = [i for i, known in enumerate(modes) if known is mode or known.holds(mode.at, inner)]
+        point = tame(inner.probe, starts(number))
+        try:
+            mode = None if point is None else find_mode(inner, point, modes)
+        except NotNested:
+            if not modes:
+                raise
+            continue
+        if mode and mode.is_annealed and not modes:
+            return Modes(mode, np.zeros(inner.probe.size, bool), False)
+        if mode and not mode.is_annealed:
+            same = [
+                i for i, known in enumerate(modes) if known is mode or known.holds(mode.at, inner)
+            ]
             if same:
                 hits[same[0]] += 1
                 modes[same[0]] = max(modes[same[0]], mode, key=lambda each: each.at.elbo)
@@ -102,7 +112,7 @@ class WhitenedTest:
 
     def gap(self, x: np.ndarray, num_draws: int) -> Gap | None:
         """None if some draws have no density."""
-        call, groups, unit = self.loop.call, [], units_at(x, np)
+        call, groups, unit = self.loop.call, [], units_at(x, self.loop.step.optimizer.is_free, np)
         for _ in range(-(-num_draws // LANES)):
             half = self.rng.standard_normal((len(x) // 3, LANES // 2), x.dtype)
             noise = np.concatenate([half, -half], 1)

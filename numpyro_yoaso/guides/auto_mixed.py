@@ -139,10 +139,11 @@ class AutoMixed(AutoContinuous):
             if array_shapes(self.model, args, kwargs) != self._shapes(reading):
                 reading = self.read(args, kwargs)  # as for a loader's short last batch
             run = ModelRun.here(self.model, args, kwargs).but(fixed=reading.run.fixed)
-        plates = self._plates(reading, args, kwargs)
+        plates = self.plates(reading, args, kwargs)
         return reading.declare(self._draw(reading, run, params, plates), plates, run)
 
-    def _plates(self, reading: Reading, args: tuple, kwargs: dict) -> dict[str, Any]:
+    def plates(self, reading: Reading, args: tuple, kwargs: dict) -> dict[str, Any]:
+        """Those that the latents lie in."""
         given = self.create_plates(*args, **kwargs) if self.create_plates else []
         plates = {p.name: p for p in ([given] if isinstance(given, numpyro.plate) else given)}
         for site in reading.description.latents.values():
@@ -168,7 +169,7 @@ class AutoMixed(AutoContinuous):
         rows, names = reading.description.all_rows, reading.description.names_of("deterministic")
         with handlers.block(), handlers.seed(rng_seed=key), handlers.substitute(data=params):
             with use_rows(None, rows), handlers.mask(mask=False):
-                plates = self._plates(reading, reading.run.args, reading.run.kwargs)
+                plates = self.plates(reading, reading.run.args, reading.run.kwargs)
                 drawn = self._draw(reading, reading.run, params, plates) if free is None else free
                 values = reading.declare(drawn, plates, reading.run, takes_mode=free is not None)
             trace = run.but(rows=rows, key=key).trace(values) if names else {}

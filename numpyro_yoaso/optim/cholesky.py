@@ -123,8 +123,9 @@ class Factor:
         It equals this one exactly when no change of factor would improve the ELBO on those draws.
         """
         order, root = self.elimination.order, self.lower * np.sqrt(self.pivots)
-        moments = -grads[:, order].T @ noise[:, order] / len(noise)
-        whitened = scipy.linalg.solve_triangular(root, moments, lower=True, check_finite=False)
+        noise = noise[:, order]
+        pulled = scipy.linalg.solve_triangular(root, grads.T[order], lower=True, check_finite=False)
+        whitened = np.eye(len(order)) - (pulled + noise.T) @ noise / len(noise)
         ordered = root @ (np.triu(whitened) + np.triu(whitened, 1).T) @ root.T
         return self._in_place(self._in_place(ordered))
 

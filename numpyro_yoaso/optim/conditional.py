@@ -7,7 +7,7 @@ smooth function of the hyperparameters, and stands in for their log marginal den
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -17,6 +17,7 @@ from numpyro_yoaso.optim.precision import Form, Precision
 
 _RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5
 _PRODUCTS = 256  # for one Hessian, as far as its draws can be chosen
+_STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
 _SMALL_GAIN = 0.2  # nats
 
 
@@ -32,6 +33,11 @@ class Conditional(NamedTuple):
     hyper_grad: np.ndarray
     regression: np.ndarray | None
     stein: np.ndarray | None = None  # the Hessian by Stein's lemma, if that is in use
+
+    @property
+    def shortfall(self) -> float:
+        """The nats that a Newton step on the mean would gain."""
+        return self.grad @ self.precision.solve(self.grad) / 2
 
 
 def mirrored_noise(count: int, size: int) -> np.ndarray:
@@ -94,12 +100,14 @@ class Conditionals:
         points = self.join(at.hyper, at.mean + at.precision.colour(noise))
         return self.form.read(functools.partial(self.product_at, points), at.regression)
 
-    def _evaluate(self, at: Conditional, **changes: object) -> Conditional:
-        at = at._replace(**changes)  # type: ignore[arg-type]
-        noise = self._noise(self._num_draws)
+    def _evaluate(self, at: Conditional, noise: Any = None, **changes: Any) -> Conditional:
+        at = at._replace(**changes)
+        noise = self._noise(self._num_draws) if noise is None else noise
         densities, grads = self.probe(self.join(at.hyper, at.mean + at.precision.colour(noise)))
         if self._uses_stein:
-            at = at._replace(stein=at.precision.factor.from_gradients(self.pull(grads), noise).ravel())
+            at = at._replace(
+                stein=at.precision.factor.from_gradients(self.pull(grads), noise).ravel()
+            )
         mean = grads.mean(0)
         elbo = densities.mean() + at.precision.volume
         elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
@@ -126,7 +134,9 @@ class Conditionals:
         wanted = 2 ** int(np.log2(np.clip(20 * loss, 1, LANES)))
         # Twice as many pairs as latents keep a dense precision from overfitting its draws.
         enough = max(-(-4 * size // LANES), 4) * LANES
-        self._uses_stein = self.form.hessian_pattern is not None and 2 * colours * wanted > min(enough, 4 * size)
+        self._uses_stein = self.form.hessian_pattern is not None and 2 * colours * wanted > min(
+            enough, 4 * size
+        )
         self._num_hessian_draws = min(wanted, 2 ** int(np.log2(max(_PRODUCTS / colours, 2))))
         self._num_draws = enough if self._uses_stein else max(LANES, 4 * self._num_hessian_draws)
 
@@ -135,9 +145,12 @@ class Conditionals:
         now = self._evaluate(start, hyper=hyper)
         for _ in range(max_iterations if len(self.rest) else 0):
             before, now = now, self._improve(now)
-            left = now.grad @ now.precision.solve(now.grad) / 2
-            is_exact = self._num_hessian_draws == 1 and left < 1e-2
-            if now is before or is_exact or max(now.elbo - before.elbo, 10 * left) < _SMALL_GAIN:
+            is_exact = self._num_hessian_draws == 1 and now.shortfall < 1e-2
+            if (
+                now is before
+                or is_exact
+                or max(now.elbo - before.elbo, 10 * now.shortfall) < _SMALL_GAIN
+            ):
                 break
         return now
 
@@ -154,10 +167,41 @@ class Conditionals:
         for rate in _RATES:
             values = now.values + rate * (hessian - now.values)
             if (precision := self.form.factor(values)) is not None:
-                mean = now.mean + rate * precision.solve(grad)
+                product = functools.partial(self.product_at, self.join(now.hyper, now.mean[None]))
+                mean = now.mean + rate * self.form.newton_step(product, precision, grad)
                 new = self._evaluate(
                     now, mean=mean, values=values, precision=precision, regression=regression
                 )
                 if new.elbo > floor:
                     return new
         return now
+
+    def anneal(self, at: Conditional) -> Conditional:
+        """Small steps on fresh draws, for a density so far from Gaussian that fixed ones mislead."""
+        rng, size = np.random.default_rng(0), len(self.rest)
+        self._uses_stein = self.form.hessian_pattern is not None
+        pairs, rates = (2 * LANES, _STEIN_RATES) if self._uses_stein else (LANES // 2, _PRICE_RATES)
+        safe = at
+        for rate in rates:
+            half = rng.standard_normal((pairs, size))
+            noise = np.concatenate([half, -half])
+            at = self._evaluate(at, noise)
+            if not at.elbo > safe.elbo - size:
+                at, rate = self._evaluate(safe, noise), rate / 10
+            if not np.isfinite(at.elbo):
+                continue
+            hessian, regression = (
+                (at.stein, None) if self._uses_stein else self._hessian(at, noise[::pairs])
+            )
+            for length in rate * np.array(_RATES):
+                # Twice the step must be definite too, so that no variance more than doubles.
+                if self.form.factor(at.values + 2 * length * (hessian - at.values)):
+                    safe, values = at, at.values + length * (hessian - at.values)
+                    precision = self.form.factor(values)
+                    assert precision
+                    mean = at.mean + length * precision.solve(at.grad)
+                    at = at._replace(
+                        mean=mean, values=values, precision=precision, regression=regression
+                    )
+                    break
+        return self._evaluate(at)

@@ -15,10 +15,14 @@ from numpyro_yoaso.core.transport import KNOTS, Transport, warp_basis
 from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_noise
 from numpyro_yoaso.optim.pattern import unit_vectors
 
-_NEWTON_ITERATIONS, _FIRST_ITERATIONS = 30, 40
-_VALLEY = 2.0  # nats
+_NEWTON_ITERATIONS, _FIRST_ITERATIONS = 30, 25
+_VALLEY, _UNSETTLED, _UNSETTLED_A_LATENT = 2.0, 0.3, 0.001  # nats
 _LONGEST_STEP = 2.0  # on the unconstrained scale, where it is a factor of 7 for a scale
 _PROFILE_END, _PROFILE_POINTS = 3.2, 9  # in normal standard deviations; on each side
+
+
+class NotNested(Exception):
+    """Given the hyperparameters, the other latents are far from Gaussian."""
 
 
 class Mode(NamedTuple):
@@ -26,6 +30,7 @@ class Mode(NamedTuple):
 
     at: Conditional
     axes: np.ndarray
+    is_annealed: bool = False
 
     @property
     def log_mass(self) -> float:
@@ -63,6 +68,10 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
     at = inner.fit(at.hyper, at, _FIRST_ITERATIONS)
     if not np.isfinite(at.elbo):
         return None
+    if at.shortfall > _UNSETTLED + _UNSETTLED_A_LATENT * len(inner.rest):
+        if len(inner.hyper):
+            raise NotNested
+        return Mode(inner.anneal(at), np.zeros((0, 0)), is_annealed=True)
     centre, size = inner.join(at.hyper, at.mean[None]), len(inner.hyper)
     axes = np.zeros((0, 0))
     if size:
@@ -85,7 +94,7 @@ def _curvature_axes(inner: Conditionals, at: Conditional, axes: np.ndarray) -> n
     """New axes, from the change in the gradient along the old ones."""
     lengths = np.abs(axes / (1 + np.abs(at.hyper)[:, None] / 10)).max(0)
     steps = axes / np.maximum(lengths / 0.5, 1)
-    moved = [inner.fit(at.hyper + step, at, 2) for step in steps.T]
+    moved = [inner.fit(at.hyper + step, at, 4) for step in steps.T]
     changes = np.array([at.hyper_grad - other.hyper_grad for other in moved]) @ steps
     is_finite = np.isfinite([other.elbo for other in moved])
     changes = np.where(is_finite & is_finite[:, None], changes, 16 * np.eye(len(steps)))

@@ -25,9 +25,16 @@ class NaturalState(NamedTuple):
     clock: jax.Array
 
 
-@parts()
+@parts("is_free")
 @dataclasses.dataclass(frozen=True)
 class NaturalGradient(Optimizer):
+    """`is_free` is 0 at the hyperparameters.
+
+    Their spread is matched to their marginal density already, and the ELBO would only shrink it.
+    """
+
+    is_free: Any
+
     target_acceptance = 0.6
     least_shrinkage = 0.3
     learns_from_rejections = True
@@ -46,7 +53,7 @@ class NaturalGradient(Optimizer):
         return polynomial_average(average, x, count, _AVERAGE_POWER)
 
     def advance(self, state: NaturalState, here: Evaluation, gain: jax.Array) -> tuple:
-        unit = units_at(state.position)
+        unit = units_at(state.position, self.is_free)
         whitened = unit * here.grad
         rate = _RATE * jax.lax.rsqrt(1 + state.clock / _DECAY_STEPS)
         # The damping uses earlier draws only, so it cannot select these.
@@ -56,10 +63,10 @@ class NaturalGradient(Optimizer):
         return NaturalState(state.position - unit * step, noise, state.clock + gain), rate
 
 
-def units_at(x: Any, xp: Any = jnp) -> Any:
-    """For each parameter, a change that costs half a nat."""
+def units_at(x: Any, is_free: Any, xp: Any = jnp) -> Any:
+    """For each parameter, a change that costs half a nat. Only free entries change their shape."""
     stretch = xp.exp(xp.split(x, 3)[1])
-    return xp.concatenate([stretch, 0 * stretch + _LOG_SCALE_UNIT, 0 * stretch + _SKEW_UNIT])
+    return xp.concatenate([stretch, is_free * _LOG_SCALE_UNIT, is_free * _SKEW_UNIT])
 
 
 def draws_at(x: jax.Array, noise: jax.Array) -> jax.Array:
@@ -79,7 +86,19 @@ def evaluations(x: jax.Array, noise: jax.Array, terms: jax.Array, grad: jax.Arra
     residual = grad - (noise / stretch + bend) / slope
     inner, of_skew = pull((residual, jnp.zeros_like(grad)))
     log_q = -jnp.sum(noise**2 / 2 + log_stretch + volume + 0.5 * jnp.log(2 * jnp.pi), 0)
-    return terms.sum(0) + log_q, jnp.concatenate([inner, inner * stretch * noise, of_skew])
+    losses = terms.sum(0) + log_q
+    return losses, _trust(losses) * jnp.concatenate([inner, inner * stretch * noise, of_skew])
+
+
+def _trust(losses: jax.Array) -> jax.Array:
+    """1, or less for a draw whose loss is far above the others'.
+
+    A rare draw from where the map extrapolates can cost thousands of nats, and would have the
+    whole guide shrink away from it.
+    """
+    excess = losses - losses.min()
+    usual = jnp.expm1(jnp.log1p(excess).mean())
+    return 1 / jnp.maximum(excess / (3 + 4 * usual), 1) ** 2
 
 
 def num_draws(is_paired: bool) -> int:

@@ -11,7 +11,7 @@ Product = Callable[[np.ndarray], np.ndarray]
 
 _PROBED_SINGLY = 256  # latents
 _COLOURS = 32  # of a group test. A row with more neighbours than that is a hub.
-_MOST_HUBS = 1200  # that all interact, each needing a product of its own
+MOST_HUBS = 1000  # that may all interact, each needing a product of its own
 
 
 def graph_of(rows: np.ndarray, columns: np.ndarray, size: int) -> sp.csr_array:
@@ -24,18 +24,28 @@ def graph_of(rows: np.ndarray, columns: np.ndarray, size: int) -> sp.csr_array:
 def find_pattern(product: Product, among: np.ndarray, size: int) -> sp.csr_array | None:
     """The pattern of the rows and columns `among`. None if it is large and far from sparse."""
     rng, found = np.random.default_rng(0), []
+    if len(among) and _is_diagonal(product, among, size, rng):
+        return graph_of(among[:0], among[:0], size)
     while len(among) > _PROBED_SINGLY:
         rows, columns, hubs = _group_test(product, among, size, rng)
         found.append((rows, columns))
         # A hub's entries show in its neighbours' rows, unless those are hubs too.
-        if len(hubs) > 0.9 * len(among):
-            if len(hubs) > _MOST_HUBS:
-                return None
-            among = hubs
+        among, is_dense = hubs, len(hubs) > 0.5 * len(among)
+        if is_dense and len(hubs) > MOST_HUBS:
+            return None
+        if is_dense:
             break
-        among = hubs
     found.append(columns_of(product, among, size, among))
     return graph_of(*map(np.concatenate, zip(*found, strict=True)), size)
+
+
+def _is_diagonal(product: Product, among: np.ndarray, size: int, rng: np.random.Generator) -> bool:
+    """Whether no row answers to the random halves of the columns that it is not in."""
+    directions = np.zeros((16, size))
+    directions[:, among] = rng.uniform(1, 2, (16, len(among))) * rng.integers(
+        2, size=(16, len(among))
+    )
+    return not product(directions)[:, among][directions[:, among] == 0].any()
 
 
 def columns_of(product: Product, columns: np.ndarray, size: int, rows: np.ndarray) -> tuple:
@@ -62,7 +72,7 @@ def _group_test(
     count, is_hub = len(among), np.zeros(len(among), bool)
     row, block = np.arange(count), np.zeros(count, int)
     shift, sure = 2 * -(-(count - 1).bit_length() // 2), 0
-    while sure < 2:
+    while sure < 2 and is_hub.mean() <= 0.5:
         if shift:
             shift -= 2
             row, block = np.repeat(row, 4), (4 * block[:, None] + np.arange(4)).ravel()
@@ -74,6 +84,8 @@ def _group_test(
         is_hub |= np.bincount(row[touches], minlength=count) > 2 * _COLOURS
         row, block = (v[touches & ~is_hub[row]] for v in (row, block))
         sure += not shift and touches.all()
+    if sure < 2:
+        return among[:0], among[:0], among
     return among[row], among[block], among[is_hub]
 
 
@@ -102,6 +114,13 @@ class Colouring:
             colours = np.unique(colours * (kinds.max() + 1) + kinds, return_inverse=True)[1]
         row, column = np.where(is_read, rows, columns), np.where(is_read, columns, rows)
         return cls(colours, (colours[column], row))
+
+    def without(self, columns: np.ndarray) -> "Colouring":
+        """With no products for these columns. What is read for them is then meaningless."""
+        is_kept = np.ones(self.colours.max() + 1, bool)
+        is_kept[self.colours[columns]] = False
+        number = np.where(is_kept, np.cumsum(is_kept) - 1, -1)
+        return Colouring(number[self.colours], (number[self.read_at[0]], self.read_at[1]))
 
     @property
     def directions(self) -> np.ndarray:

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from numpyro_yoaso.optim.cholesky import Elimination, Factor
 from numpyro_yoaso.optim.pattern import (
+    MOST_HUBS,
     Colouring,
     Product,
     columns_of,
@@ -20,8 +21,8 @@ from numpyro_yoaso.optim.pattern import (
 _BORDER = 256  # latents of the smallest sites, which may touch all the others
 _ALWAYS_DENSE = 40  # latents; their form then does not depend on the data
 _MOST_DENSE = 400  # latents, if their pattern is nearly as costly to read
-_ENTRIES, _ENTRIES_A_LATENT = 250_000, 25  # in a factor
-_REGRESSION_ITERATIONS = 30
+_ENTRIES, _ENTRIES_A_LATENT = MOST_HUBS**2 // 2, 25  # in a factor
+_REGRESSION_ITERATIONS, _KRYLOV_ROUNDS = 30, 6
 
 
 class Constraint(NamedTuple):
@@ -42,7 +43,7 @@ class Form:
     Attributes:
         border: If the pattern leaves entries out, the latents on which the others' regression is
             exact all the same. Otherwise None.
-        cut: The sites among which entries are left out.
+        cut: The sites between which entries are left out, and which latents are theirs.
         hessian_pattern: If the form is dense, which of its entries the Hessian has.
     """
 
@@ -50,12 +51,12 @@ class Form:
     colouring: Colouring
     constraints: tuple[Constraint, ...]
     border: np.ndarray | None = None
-    cut: tuple[int, ...] = ()
+    cut: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     hessian_pattern: np.ndarray | None = None
 
     @classmethod
-    def find(cls, product: Product, site: np.ndarray) -> "Form":
-        """`site` numbers each latent's site."""
+    def find(cls, product: Product, site: np.ndarray) -> "Form | None":
+        """`site` numbers each latent's site. None if even one site's entries cost too much."""
         size, sizes = len(site), np.bincount(site)
         every, rank = np.arange(size), -sizes[site]
         limit = max(_ENTRIES, _ENTRIES_A_LATENT * size)
@@ -77,23 +78,27 @@ class Form:
                 form = cls(elimination, Colouring.of(pattern), constraints)
                 is_dense = size <= min(_MOST_DENSE, 5 * len(form.directions)) and not constraints
                 return cls.dense(pattern, rank) if is_dense else form
-        # Crossed effects cost too much together. Each site then keeps its own entries, if it can.
+        # Crossed effects cost too much together. Each site then keeps its own entries.
         pattern = graph_of(np.repeat(border, size), np.tile(every, len(border)), size)
         for own in (every[site == s] for s in large):
             block = find_pattern(product, own, size)
-            if block is not None and Elimination.of(block, rank, limit):
-                pattern = (pattern + block).tocsr()
+            if block is None or not Elimination.of(block, rank, limit):
+                return None
+            pattern = (pattern + block).tocsr()
         pattern.sort_indices()
         elimination = Elimination.of(pattern, rank + size * ~is_large, size**2)
-        colouring = Colouring.of(pattern, site)
-        return cls(elimination, colouring, constraints, border, tuple(large))  # type: ignore[arg-type]
+        # The border's own columns come with its regression.
+        colouring = Colouring.of(pattern, site).without(border)
+        return cls(elimination, colouring, constraints, border, {s: site == s for s in large})  # type: ignore[arg-type]
 
     @classmethod
     def dense(cls, pattern: sp.csr_array, rank: np.ndarray) -> "Form":
         full = sp.csr_array(np.ones(pattern.shape, bool))
         elimination = Elimination.of(full, rank, full.nnz)
         assert elimination
-        return cls(elimination, Colouring.of(pattern), (), hessian_pattern=pattern.toarray().ravel())
+        return cls(
+            elimination, Colouring.of(pattern), (), hessian_pattern=pattern.toarray().ravel()
+        )
 
     @functools.cached_property
     def directions(self) -> np.ndarray:
@@ -161,6 +166,33 @@ class Form:
         number = np.cumsum(~is_inner) - 1
         values = np.where(is_inner[rows], values, edge[number[rows], columns])
         return np.where(is_inner[columns], values, edge[number[columns], rows]), basis
+
+    def newton_step(self, product: Product, precision: "Precision", grad: np.ndarray) -> np.ndarray:
+        """Where entries are left out, the best step among a few directions for each site."""
+        step = precision.solve(grad)
+        if not self.cut:
+            return step
+        # Crossed sites trade their levels against each other, which their own entries cannot show.
+        masks = np.array([*self.cut.values()], float)
+        rows, images, new = (
+            np.zeros((0, len(grad))),
+            np.zeros((0, len(grad))),
+            precision.solve(masks),
+        )
+        new = np.concatenate([masks, new * masks, new])
+        for _ in range(_KRYLOV_ROUNDS):
+            new = np.concatenate([new, step * masks, step[None]])
+            new /= np.linalg.norm(new, axis=1, keepdims=True) + 1e-300
+            rows, images = np.concatenate([rows, new]), np.concatenate([images, product(new)])
+            gram = rows @ images.T
+            scale = 1 / np.sqrt(np.abs(gram.diagonal()) + 1e-300)
+            inverse = np.linalg.pinv(scale[:, None] * gram * scale, 1e-5, hermitian=True)
+            weights = scale * (inverse @ (scale * (rows @ grad)))
+            residual = grad - weights @ images
+            step, new = precision.solve(residual), new[:0]
+            if residual @ step < 0.01:
+                break
+        return weights @ rows
 
     def factor(self, values: np.ndarray) -> "Precision | None":
         """None unless `values`, as from `read`, are positive definite."""

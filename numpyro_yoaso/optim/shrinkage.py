@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from numpyro_yoaso.core.objective import Evaluation
 
 FORMS = ("unbiased", "published", None)
-_MEMORY = 0.98
 
 
 class Moments(NamedTuple):
@@ -36,6 +35,7 @@ class Shrinkage:
     """
 
     form: str | None
+    memory: int  # in steps
 
     def init(self, x: jax.Array) -> Moments | None:
         zeros = jnp.zeros_like(x)
@@ -47,20 +47,20 @@ class Shrinkage:
         if self.form == "published":
             variance = moments.variance if here.variance is None else here.variance
             return _positive_part(here.grad.size, jnp.sum(here.grad**2) / variance.mean())
-        noise = moments.variance * (1 - _MEMORY) / (1 + _MEMORY)
+        noise = moments.variance / (2 * self.memory - 1)
         is_noisy = noise > 0
         square = jnp.sum(jnp.where(is_noisy, moments.mean**2 / noise, 0))
         factor = _positive_part(is_noisy.sum(), square)
-        return jnp.where(moments.steps < 1 / (1 - _MEMORY), 1, factor).astype(here.loss.dtype)
+        return jnp.where(moments.steps < self.memory, 1, factor).astype(here.loss.dtype)
 
     def update(self, moments: Moments | None, grad: jax.Array) -> Moments | None:
         if moments is None:
             return None
         # Successive differences see the noise without the drift.
         square = jnp.minimum((grad - moments.previous) ** 2 / 2, 1e30)
-        weight = jnp.where(moments.steps > 0, jnp.maximum(1 / moments.steps, 1 - _MEMORY), 0)
+        weight = jnp.where(moments.steps > 0, 1 / jnp.minimum(moments.steps, self.memory), 0)
         return Moments(
-            moments.mean + (1 - _MEMORY) * (grad - moments.mean),
+            moments.mean + (grad - moments.mean) / self.memory,
             moments.variance + weight * (square - moments.variance),
             grad,
             moments.steps + 1,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpyro.infer.svi import SVIRunResult
 
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.options import check_no_collision, is_key
@@ -17,13 +18,15 @@ Function = TypeVar("Function", bound=Callable)
 PASS_THE_DATA = "Pass the kernel that made this result, and the arguments that were fitted."
 
 
-def refuses_collisions(function: Function) -> Function:
-    """Make `function(kernel, result, *args, ...)` refuse a keyword that its model could take."""
+def takes_a_fit(function: Function) -> Function:
+    """Let `function(kernel, result, *args, ...)` take a state too, and check its arguments."""
     parameters = inspect.signature(function).parameters.values()
     options = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
 
     @functools.wraps(function)
     def checked(kernel: Any, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(kernel, "get_params") and hasattr(result, "optim_state"):
+            result = SVIRunResult(kernel.get_params(result), result, np.zeros(0))
         if not hasattr(kernel, "static_kwargs") or not hasattr(result, "losses"):
             raise TypeError(
                 f"{function.__name__} takes a kernel and the result of its run or fit, "

@@ -26,23 +26,15 @@ class Draw:
         fitted: The model and guide.
         roles: Their sites.
         seed: Decides the draw.
-        guide: Stands in for the fitted one.
-        change: Takes the values that the guide drew, and gives some to replace them.
+        given: The latents' values, if the guide is not to draw them.
     """
 
-    def __init__(
-        self,
-        fitted: Fitted,
-        roles: Roles,
-        seed: jax.Array,
-        guide: Callable | None = None,
-        change: Callable[[dict], dict] = lambda _: {},
-    ) -> None:
+    def __init__(self, fitted: Fitted, roles: Roles, seed: jax.Array, given: dict | None = None):
         self.fitted, self.roles = fitted, roles
         guide_key, self.model_key, self.discrete_key = keys_of(seed, 3)
-        self.guide_trace = handlers.trace(fitted.bind(guide or fitted.guide, guide_key)).get_trace()
-        drawn = guided_values(self.guide_trace)
-        self.guided = {n: v for n, v in drawn.items() if n not in roles.enumerated} | change(drawn)
+        self.guide_trace = fitted.trace_guide(guide_key) if given is None else {}
+        values = guided_values(self.guide_trace) if given is None else given
+        self.guided = {name: v for name, v in values.items() if name in roles.guided}
 
     @cached_property
     def _summation(self) -> Any:

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 
 from numpyro_yoaso.core.compat import is_in_scan
 from numpyro_yoaso.core.jaxprs import sources
-from numpyro_yoaso.core.staging import Staged, stage
+from numpyro_yoaso.core.staging import Staged, shapes_of, stage
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.structure import Group
 from numpyro_yoaso.model.arguments import is_array
@@ -33,9 +33,12 @@ class Roles:
         enumerated: The discrete latents that the guide leaves to be summed out.
         scanned: The sample sites inside a `scan`.
         point_masses: The continuous latents that the guide holds at one value.
+        examples: The shape and type of each latent that the guide draws.
+        model_params: The model's own `param` and `mutable` sites.
         unit_vectors: Those whose mean is too short to be one of their values.
         plate_nesting: How many axes the plates take.
         exact_groups: Those of the guided discrete latents that `AutoMixed` enumerates.
+        mean_field: The others that `AutoMixed` draws.
     """
 
     variables: dict[str, sites.Variable]
@@ -45,9 +48,16 @@ class Roles:
     enumerated: tuple[str, ...]
     scanned: tuple[str, ...]
     point_masses: tuple[str, ...]
+    examples: dict[str, jax.ShapeDtypeStruct]
+    model_params: tuple[str, ...]
     unit_vectors: tuple[str, ...]
     plate_nesting: int
     exact_groups: tuple[Group, ...] = ()
+    mean_field: tuple[str, ...] = ()
+
+    @property
+    def guided(self) -> tuple[str, ...]:
+        return self.continuous + self.guided_discrete
 
 
 def guided_values(guide_trace: dict) -> dict[str, Any]:
@@ -93,6 +103,7 @@ def find_roles(fitted: Fitted) -> Roles:
         observations=observations,
         point_masses=tuple(name for name in roles.point_masses if (name, "point") in known),
         exact_groups=tuple(group for group in groups if group.is_exact),
+        mean_field=tuple(s.name for group in groups if not group.is_exact for s in group.sites),
     )
 
 
@@ -121,6 +132,8 @@ def _read_traces(model_trace: dict, guide_trace: dict) -> Roles:
         enumerated=enumerated,
         scanned=tuple(name for name, site in samples.items() if is_in_scan(site)),
         point_masses=tuple(n for n in continuous if _may_be_point_mass(guided[n], latents[n])),
+        examples=shapes_of({name: guided[name]["value"] for name in latents if name in guided}),
+        model_params=tuple(n for n, s in model_trace.items() if s["type"] in ("param", "mutable")),
         unit_vectors=tuple(n for n in continuous if _has_unit_rows(latents[n]["fn"].support)),
         plate_nesting=max(
             (-frame.dim for site in samples.values() for frame in site["cond_indep_stack"]),
