@@ -90,7 +90,9 @@ class TransportSetup:
         if np.ndim(state.average) > 1:
             return jax.vmap(functools.partial(self.params, call))(state)
         inputs = state.transport.reference, state.average
-        own, skews = call(Staged.__call__, stage(gaussian_params, *shapes_of(inputs)), *inputs)
+        own, skews = call(
+            Staged.__call__, stage(gaussian_params, *shapes_of(inputs)), *inputs, work=0
+        )
         return own | state.transport._replace(skews=skews).params(self.gaussian.prefix)
 
     def assemble(self, parts: Parts) -> "TransportAssembly":
@@ -110,7 +112,7 @@ class TransportAssembly:
 
     def first_state(self, transported: Transported, rng_key: jax.Array) -> State:
         x = np.zeros(3 * self.reading.gaussian.size, transported.reference.loc.dtype)
-        state = self.parts.call(Step.start_at, self.step, x, None, rng_key)
+        state = self.parts.call(Step.start_at, self.step, x, None, rng_key, work=0)
         return state._replace(transport=transported)
 
     def objective(self, state: State) -> Dynamics:
@@ -264,7 +266,9 @@ class _Starts:
         else:
             noise = self.rng.normal(0, 1 if number else 0.01, gaussian.size)
             noise = noise.astype(self._from_prior.shapes.dtype)
-            point = np.array(self.parts.call(Staged.__call__, self._from_prior, noise), float)
+            point = np.array(
+                self.parts.call(Staged.__call__, self._from_prior, noise, work=0), float
+            )
         for name, entries in numbered(gaussian.loc_shapes).items():
             if number == 0 and name in (self.init_params or {}):
                 point[entries] = self.init_params[name]  # type: ignore[index]

@@ -49,6 +49,8 @@ class Assessment:
     sites: dict[str, SiteReport] = dataclasses.field(default_factory=dict)
     chains: Chains | None = None
     no_chains: str = ""
+    num_gradients: int = 0
+    divergent: float = 0.0
 
     def __post_init__(self) -> None:
         # An export may add draws, and the report must not change with it.
@@ -74,6 +76,7 @@ class Assessment:
 
     def correct(self, chains: Chains) -> None:
         self.chains, entries = chains, chains.target.entries
+        self.num_gradients, self.divergent = chains.num_gradients, chains.divergent
         for name, free in self.draws.tracked_draws().items():
             mixing = chains.mixing[name]
             better = chains.draws.latents[..., entries[name][chains.tracked[name]]]
@@ -88,7 +91,7 @@ class Assessment:
 
     def report(self, result: SVIRunResult, dic: tuple = (math.nan, math.nan)) -> Diagnosis:
         """Put the record of a fit and these measurements together."""
-        roles, khats, chains = self.roles, self.khats, self.chains
+        roles, khats = self.roles, self.khats
         losses, is_ours = np.asarray(result.losses, np.float64), isinstance(result, Result)
         converged, rivals = (result.converged, result.rivals) if is_ours else (None, ())
         exact = {site.name for group in roles.exact_groups for site in group.sites}
@@ -129,8 +132,8 @@ class Assessment:
             sites=sites,
             rivals=rivals,
             mean_field=roles.mean_field,
-            num_gradients=chains.num_gradients if chains else 0,
-            divergent=chains.divergent if chains else 0.0,
+            num_gradients=self.num_gradients,
+            divergent=self.divergent,
             no_chains=self.no_chains,
             comparisons=self.comparisons,
         )

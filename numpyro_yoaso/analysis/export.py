@@ -117,7 +117,7 @@ def to_arviz(
             groups["prior_predictive"] = replicated_data(trace, roles, keys[2])
         return groups
 
-    program = Batched(fitted.call, per_draw, SEED, roles.examples)
+    program = Batched(fitted.call, per_draw, num_samples, SEED, roles.examples)
     check_memory(program.shapes, num_samples, _HOW_TO_ASK_FOR_LESS)
     with tqdm(disable=not progress_bar, leave=False) as bar:
         chose_guide = getattr(kernel, "chose_guide", False)
@@ -150,7 +150,7 @@ def _corrected(chains: Chains, count: int, rng_key: Any, bar: tqdm) -> tuple[Ite
     """The latents in chunks, and each draw's statistics."""
     flat, *stats = draws = chains.take(-(-count // LANES), bar)
     flat = flat.reshape(-1, flat.shape[-1])
-    latents = chains.target.completer()(seeds(rng_key, 2, np.arange(len(flat))), flat)
+    latents = chains.target.completer(len(flat))(seeds(rng_key, 2, np.arange(len(flat))), flat)
     return latents, dict(zip(draws._fields[1:], stats, strict=True))
 
 

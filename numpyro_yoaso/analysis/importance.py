@@ -108,7 +108,9 @@ class WeightedDraws:
             free = {}
             for name in roles.continuous:
                 site = draw.model_trace[name]
-                if (value := biject_to(site["fn"].support).inv(jnp.asarray(site["value"])).ravel()).size:
+                if (
+                    value := biject_to(site["fn"].support).inv(jnp.asarray(site["value"])).ravel()
+                ).size:
                     count = min(value.size, _TRACKED)
                     self.tracked[name] = np.arange(count) * value.size // count
                     free[name] = value[self.tracked[name]]
@@ -118,7 +120,9 @@ class WeightedDraws:
         self.tracked: dict[str, np.ndarray] = {}
         self._free: list[dict] = []
         self._sums = {name: np.zeros(roles.variables[name].shape) for name in roles.continuous}
-        self.program = Batched(fitted.call, per_draw, SEED, self._sums, np.False_)
+        self.program = Batched(
+            fitted.call, per_draw, MIN_REPEATS * DRAWS_PER_REPEAT, SEED, self._sums, np.False_
+        )
         self.record = Record(*np.empty((3, 0)))
 
     def __len__(self) -> int:

@@ -16,16 +16,18 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 FIRST_STEP_PREFIX = "_PREV_"
 
 
-def quick_jit(fn: Callable) -> Callable:
+def quick_jit(fn: Callable, optimizes: bool) -> Callable:
     """`jax.jit` for a function that is never called under another `jit`.
 
-    XLA's older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer them.
+    Without optimizing, it compiles in half the time and runs four times slower.
     """
-    options = {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    }
-    return jax.jit(fn, compiler_options=options if jax.__version_info__ < (0, 11) else None)
+    options: dict[str, Any] = {} if optimizes else {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        # The older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer
+        # them. Its library fusions are slower than they are, for all but matrix products.
+        options["xla_cpu_use_fusion_emitters"] = False
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return jax.jit(fn, compiler_options=options)
 
 
 def is_transforming() -> bool:

@@ -15,7 +15,7 @@ from numpyro_yoaso.core.staging import Compiler, Staged, replicate, stage
 
 # Draws that are worked at once. On tall data that turns matrix-vector products into matrix ones.
 LANES = 16
-_MOST_VALUES = 2**25  # in any one array, across the lanes
+_LEAST_LANES, _CACHED_VALUES = 4, 2**19  # Larger arrays are bound by the speed of memory.
 
 # From flat latents to arrays that sum to their log density.
 LogDensity = Callable[[jax.Array], list[jax.Array]]
@@ -23,11 +23,13 @@ LogDensity = Callable[[jax.Array], list[jax.Array]]
 
 def _across_lanes(fn: Callable, width: int, *batches: jax.Array) -> Any:
     """`fn` on each column of `batches`, as many at once as arrays of `width` values allow."""
-    at_once = 2 ** int(np.log2(np.clip(_MOST_VALUES / max(width, 1), 1, LANES)))
+    at_once = 2 ** int(np.log2(np.clip(_CACHED_VALUES / width, _LEAST_LANES, LANES)))
+    each = jax.vmap(fn, 1, 1)  # With the lanes last, indexing copies whole rows.
     if at_once == LANES:
-        return jax.vmap(fn, 1, 1)(*batches)  # With the lanes last, indexing copies whole rows.
-    rows = jax.lax.map(lambda row: fn(*row), [batch.T for batch in batches], batch_size=at_once)
-    return jax.tree.map(jnp.transpose, rows)
+        return each(*batches)
+    parts = [batch.reshape(len(batch), -1, at_once).swapaxes(0, 1) for batch in batches]
+    results = jax.lax.map(lambda part: each(*part), parts)
+    return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(-1, LANES), results)
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -121,14 +123,11 @@ class Dynamics:
     ) -> "Dynamics":
         """`to_latents` gives the latents and the log determinant, with lanes last."""
 
-        def terms_of(z: jax.Array) -> jax.Array:
-            return block_sums(log_density(z))
-
-        shape = stage(terms_of, _floats(size))
+        terms_of = stage(lambda z: block_sums(log_density(z)), _floats(size))
 
         def weighted_energy(both: tuple[jax.Array, jax.Array]) -> jax.Array:
             latents, volume = to_latents(both[0])
-            terms = _across_lanes(terms_of, shape.width, latents)
+            terms = _across_lanes(terms_of, terms_of.width, latents)
             return -jnp.sum(both[1] * jnp.concatenate([terms, volume[None]]))
 
         # The integrator keeps one energy for all lanes. Its gradient in weights that never move
@@ -142,7 +141,7 @@ class Dynamics:
             return Phase(new.z[0], new.r[0], new.z_grad[1], new.z_grad[0])
 
         lanes = _floats(size, LANES)
-        phase = Phase(lanes, lanes, _floats(len(shape.shapes) + 1, LANES), lanes)
+        phase = Phase(lanes, lanes, _floats(len(terms_of.shapes) + 1, LANES), lanes)
         return cls(call, stage(leapfrog, phase, _floats(size), _floats(LANES)))
 
     def follow(self, phase: Phase, mass: Any, step_size: Any, num_steps: int) -> Phase:

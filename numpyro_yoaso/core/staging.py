@@ -18,6 +18,7 @@ from numpyro_yoaso.core.compat import is_transforming, quick_jit
 
 # XLA simplifies around these, and data seldom produce them.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, -0.5)
+_WORTH_OPTIMIZING = 4e6  # values
 # Derivatives are taken before staging, so these rules are never used again.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
@@ -166,20 +167,23 @@ class Compiler:
     _by_owner: ClassVar[weakref.WeakKeyDictionary] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
-        self._compiled: dict[Callable, Callable] = {}
+        self._compiled: dict[tuple[Callable, bool], Callable] = {}
         self.memo: dict[str, Any] = {}
 
     @classmethod
     def of(cls, owner: object) -> "Compiler":
         return cls._by_owner.setdefault(owner, cls())
 
-    def __call__(self, fn: Callable, *args: Any) -> Any:
-        """`fn(*args)`, compiled. All that `fn` reads must be among `args`."""
+    def __call__(self, fn: Callable, *args: Any, work: float = math.inf) -> Any:
+        """`fn(*args)`, compiled. All that `fn` reads must be among `args`.
+
+        `work` is about how many values all the calls together will touch.
+        """
         if is_transforming():
             return fn(*args)
-        if fn not in self._compiled:
-            self._compiled[fn] = quick_jit(functools.wraps(fn)(lambda *args: fn(*args)))
-        return self._compiled[fn](*args)
+        if (key := (fn, work > _WORTH_OPTIMIZING)) not in self._compiled:
+            self._compiled[key] = quick_jit(functools.wraps(fn)(lambda *args: fn(*args)), key[1])
+        return self._compiled[key](*args)
 
 
 def replicate(tree: Any, like: Any) -> Any:

@@ -30,10 +30,11 @@ class Transport(NamedTuple):
         slopes: `(k, knots)`, of each axis's curve.
         anchors: The offsets and weights are these plus their field times their row's scale.
         fields: Those of the offsets and weights, the log scales, and for each constraint its
-            response, log share and target. Row 0 is their value at the centre, and the others are
+            response, log share and target. Column 0 is their value at the centre, and the rest are
             their changes at each axis's knots.
         rows: `(stages, width)`: which entry of `y` each weight adds to. `n` marks padding.
         columns: Which entry each multiplies. It is complete by that stage.
+        mixing: A dense matrix that stands in for the weights, if they are constant. Or empty.
         constraints: Rows whose product with `y` is then squeezed toward a target.
         previous: Which entry of `x` is at last taken from each, or `n`. Empty if none is.
     """
@@ -46,6 +47,7 @@ class Transport(NamedTuple):
     fields: Any
     rows: Any
     columns: Any
+    mixing: Any
     constraints: Any
     previous: Any
 
@@ -63,14 +65,13 @@ class Transport(NamedTuple):
         features = spline_basis(e_h[..., None], jnp).transpose(0, 2, 1).reshape(-1, lanes)
         features = jnp.concatenate([jnp.ones((1, lanes)), features])
         ends = np.cumsum([n, rows.size, n])
-        offset, weights, log_scale, others = (
-            part.T @ features for part in jnp.split(self.fields, ends, axis=1)
-        )
+        offset, weights, log_scale, others = jnp.split(self.fields @ features, ends)
         scale = jnp.exp(log_scale)
         y = self.anchors[:n, None] + scale * (offset + e_x)
         if rows.size:
             weights = self.anchors[n:, None] + _take(_padded(scale), rows.ravel()) * weights
             y = _autoregress(weights.reshape(*rows.shape, lanes), y, rows, columns)
+        y = self.mixing @ y if len(self.mixing) else y
         volume = jnp.log(slope).sum(0) + log_scale.sum(0) + jnp.log(jnp.diag(self.axes)).sum()
         for i, vector in enumerate(self.constraints):
             response, log_share, target = jnp.split(others[i * (n + 2) :][: n + 2], [n, n + 1])

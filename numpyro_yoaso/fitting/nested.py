@@ -1,6 +1,7 @@
 """The nested Laplace warm-up from several starts, and the stopping test for the steps after it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from numpyro_yoaso.fitting.starts import RIVAL_NATS, more_starts_needed
 from numpyro_yoaso.fitting.stopping import GROUPS, Gap
 from numpyro_yoaso.optim.conditional import Conditionals
 from numpyro_yoaso.optim.laplace import Mode, NotNested, find_mode
-from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at
+from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at, work_of
 
 _FIRST_TEST = 24
 _START_EVALUATIONS = 12_000  # past which no start is added unless the earlier ones disagree
@@ -112,7 +113,8 @@ class WhitenedTest:
 
     def gap(self, x: np.ndarray, num_draws: int) -> Gap | None:
         """None if some draws have no density."""
-        call, groups, unit = self.loop.call, [], units_at(x, self.loop.step.optimizer.is_free, np)
+        call = functools.partial(self.loop.call, work=work_of(x))
+        groups, unit = [], units_at(x, self.loop.step.optimizer.is_free, np)
         for _ in range(-(-num_draws // LANES)):
             half = self.rng.standard_normal((len(x) // 3, LANES // 2), x.dtype)
             noise = np.concatenate([half, -half], 1)

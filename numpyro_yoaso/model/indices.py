@@ -35,7 +35,7 @@ def check_model(call: Compiler, run: ModelRun) -> None:
         program = stage(parameters)
     if not any(e.primitive.name in _INDEXING for e in equations_in(program.jaxpr)):
         return
-    index, size = map(int, call(Staged.__call__, stage(lambda: _worst(program))))
+    index, size = map(int, call(Staged.__call__, stage(lambda: _worst(program)), work=0))
     if index < size or not size:
         return
     arrays = named_arrays(run.model, run.args, run.kwargs).items()

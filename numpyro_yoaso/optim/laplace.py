@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import CubicSpline, make_interp_spline
+from scipy.linalg import solve_triangular
 from scipy.optimize import lsq_linear
 from scipy.special import ndtr
 
@@ -216,6 +217,9 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
         sweeps.append((points[KNOTS == 1] - points[KNOTS == -1])[0] / 2)
 
     stages, order = elimination.stages, elimination.order
+    mixing = np.zeros((0, 0))
+    if not len(hyper) and isinstance(lower := mode.at.precision.factor.lower, np.ndarray):
+        stages, mixing = stages[:0], solve_triangular(lower.T, np.eye(size))
     # Padding reads a column of zeros, and adds to a row past the end.
     columns = np.r_[:size, np.where(stages < 0, -1, size + stages).ravel(), len(owner) : len(base)]
     position = np.append(np.argsort(order), size)
@@ -225,9 +229,10 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
         axes=mode.axes,
         slopes=np.reshape(slopes, (len(hyper), len(KNOTS))),
         anchors=np.append(anchors, 0)[columns[: size + stages.size]],
-        fields=np.pad(np.vstack([middle, *changes]), ((0, 0), (0, 1)))[:, columns],
+        fields=np.pad(np.vstack([middle, *changes]), ((0, 0), (0, 1))).T[columns],
         rows=np.append(elimination.earlier, size)[stages],
         columns=np.append(elimination.later, size)[stages],
+        mixing=mixing,
         constraints=np.reshape(
             [c.vector[order] for c in inner.form.constraints], (len(inner.form.constraints), size)
         ),

@@ -127,9 +127,15 @@ def conclude(step: Step, state: State, rng_key: jax.Array, noise: jax.Array, pha
     return step.decide(state, rng_key, here, anchor.loss)
 
 
+def work_of(x: Any) -> float:
+    """That of a usual fit's steps, apart from the model's."""
+    return 100 * LANES * x.size
+
+
 def take_step(step: Step, dynamics: Dynamics, state: State) -> tuple:
     """A step in three compiled parts, so that the model's part is the one that the chains use."""
     call, bare = dynamics.call, state._replace(transport=None)
-    rng_key, noise, points = call(propose, step, bare)
-    bare, outcome = call(conclude, step, bare, rng_key, noise, dynamics.at(points))
+    work = work_of(state.anchor)
+    rng_key, noise, points = call(propose, step, bare, work=work)
+    bare, outcome = call(conclude, step, bare, rng_key, noise, dynamics.at(points), work=work)
     return bare._replace(transport=state.transport), outcome

@@ -1,6 +1,7 @@
 """Many draws in bounded memory."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 from pathlib import Path
@@ -29,14 +30,16 @@ class Batched:
     Args:
         call: Where compiled code is kept.
         per_draw: The function.
+        count: About how many draws it will make.
         *examples: Arguments for one draw.
 
     Attributes:
         shapes: The shapes and types of what one draw returns.
     """
 
-    def __init__(self, call: Compiler, per_draw: Callable, *examples: Any) -> None:
-        self._call, self.one = call, stage(per_draw, *shapes_of(examples))
+    def __init__(self, call: Compiler, per_draw: Callable, count: int, *examples: Any) -> None:
+        self.one = stage(per_draw, *shapes_of(examples))
+        self._call = functools.partial(call, work=count * self.one.width)
         self.shapes, self.size = self.one.shapes, chunk_size_for(self.one.width)
 
     def __call__(self, *inputs: Any) -> Iterator[Any]:

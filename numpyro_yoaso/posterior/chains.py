@@ -1,6 +1,7 @@
 """Short Hamiltonian chains from a guide's draws, run until they have mixed."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -13,15 +14,15 @@ from numpyro_yoaso.core.density import LANES, Phase
 from numpyro_yoaso.core.staging import Staged
 from numpyro_yoaso.posterior.target import Target
 
-_TUNING, _FIRST_ROUND, _KEPT = 30, 128, 128  # transitions of each chain
+_TUNING, _KEPT = 30, 128  # transitions of each chain
 _MOST_LEAPFROGS = 256
 _DIVERGENT_ENERGY = 1000.0  # as in Stan and NumPyro
 # A quarter turn of a standard normal gives an independent draw.
 _LENGTHS = 0.9, 2.6
 # With this many effective draws a mean is within 0.05 sd, and an sd within some 5%.
-ENOUGH_ESS, HIGHEST_RHAT, MOST_DIVERGENT = 400, 1.1, 0.02
+ENOUGH_ESS, HIGHEST_RHAT, MOST_DIVERGENT = 400, 1.1, 0.05
 # About what the first round takes.
-LEAST_GRADIENTS = (_TUNING + _FIRST_ROUND) * 4 * LANES
+LEAST_GRADIENTS = (_TUNING + _KEPT) * 4 * LANES
 
 
 class Mixing(NamedTuple):
@@ -148,7 +149,7 @@ class Chains:
                 self._phase = Phase(*(array[:, lanes] for array in self._phase))
 
     def _sample(self, count: int, bar: tqdm) -> tuple[Round, np.ndarray]:
-        """`count` draws of each chain, and the variance of each entry of their noise."""
+        """`count` draws of each chain, and the first two moments of their noise."""
         latents, records = np.empty((LANES, count, self.target.size), self._dtype), []
         moments = np.zeros((2, self.target.size))
         for draw in range(count):
@@ -162,45 +163,71 @@ class Chains:
             bar.update(self._thinning)
         lp, diverging, acceptance = np.transpose(records, (1, 2, 0))
         self.divergent = float(diverging.mean())
-        return Round(latents, lp, diverging > 0, acceptance), moments[1] - moments[0] ** 2
+        return Round(latents, lp, diverging > 0, acceptance), moments
+
+    def _extend(self, count: int, bar: tqdm) -> None:
+        share, divergent = count / (count + self.draws.lp.shape[1]), self.divergent
+        more, moments = self._sample(count, bar)
+        self.draws = Round(
+            *(np.concatenate(both, 1) for both in zip(self.draws, more, strict=True))
+        )
+        self.divergent = divergent + share * (self.divergent - divergent)
+        self._moments += share * (moments - self._moments)
+
+    def _has_mixed(self) -> bool:
+        self.mixing = {
+            name: Mixing.of(self.draws.latents[..., entries], self.tracked[name])
+            for name, entries in self.target.entries.items()
+            if len(entries)
+        }
+        return all(site.suffices for site in self.mixing.values())
+
+    @property
+    def _least_ess(self) -> float:
+        return min(site.ess for site in self.mixing.values())
 
     def run(self, max_gradients: float, bar: tqdm) -> bool:
         """Go on until every site has mixed, or the next round would cost too much."""
         if not self._start():
             return False
-        while True:
+        for number in itertools.count():
             before = self.num_gradients
-            bar.reset(_TUNING + _KEPT * self._thinning)
+            bar.reset(_TUNING + _KEPT // 2 * self._thinning)
             self._tune(bar)
-            self.draws, variances = self._sample(_KEPT, bar)
-            self.mixing = {
-                name: Mixing.of(self.draws.latents[..., entries], self.tracked[name])
-                for name, entries in self.target.entries.items()
-            }
-            is_mixed = all(site.suffices for site in self.mixing.values())
+            self.draws, self._moments = self._sample(_KEPT // 2, bar)
+            # One gentler round is tried for a few divergences, which are a funnel's only sign.
+            is_calm = self.divergent <= (MOST_DIVERGENT if number else MOST_DIVERGENT / 5)
+            while (
+                not (is_mixed := self._has_mixed())
+                and is_calm
+                and self.num_gradients < max_gradients
+            ):
+                count = self.draws.lp.shape[1]
+                if count >= 2 * _KEPT or self._least_ess * 2 * _KEPT / count < ENOUGH_ESS:
+                    break
+                bar.total += _KEPT // 2 * self._thinning
+                self._extend(_KEPT // 2, bar)
             room = (max_gradients - self.num_gradients) / (self.num_gradients - before)
-            if (is_mixed and self.divergent <= MOST_DIVERGENT / 4) or room < 1:
-                return True
-            least = min(site.ess for site in self.mixing.values())
-            effort = np.clip(1.5 * ENOUGH_ESS / least, 1, min(4, room))
-            bar.set_postfix_str(f"least ESS {least:.0f}")
-            self._mass = (1 / np.maximum(variances, 1e-12)).astype(self._dtype)
-            if self.divergent > MOST_DIVERGENT / 4:
-                self._aim = 1 - (1 - self._aim) / 2
-            # A chain's random walk shortens with the square of a path's length, up to a full swing.
-            longer = min(effort, 3 / self._length)
-            self._length *= longer
-            self._thinning = max(self._thinning, round(self._thinning * effort / longer))
+            if (is_mixed and is_calm) or room < 1:
+                break
+            bar.set_postfix_str(f"least ESS {self._least_ess:.0f}")
+            self._retune(np.clip(ENOUGH_ESS / self._least_ess, 1, min(4, room)), is_calm)
+        return True
+
+    def _retune(self, effort: float, is_calm: bool) -> None:
+        variances = self._moments[1] - self._moments[0] ** 2
+        self._mass = (1 / np.maximum(variances, 1e-12)).astype(self._dtype)
+        self._aim = self._aim if is_calm else 1 - (1 - self._aim) * 0.6
+        # A chain's random walk shortens with the square of a path's length, up to a full swing.
+        longer = min(effort**0.5, 3 / self._length)
+        self._length *= longer
+        self._thinning = round(self._thinning * effort / longer**2)
 
     def take(self, count: int, bar: tqdm) -> Round:
         """`count` evenly spaced draws of each chain. The chains go on if they have fewer."""
         if (missing := count - self.draws.lp.shape[1]) > 0:
             bar.reset(missing * self._thinning)
-            divergent, (more, _) = self.divergent, self._sample(missing, bar)
-            self.draws = Round(
-                *(np.concatenate(both, 1) for both in zip(self.draws, more, strict=True))
-            )
-            self.divergent = divergent
+            self._extend(missing, bar)
         starts = np.arange(count) * self.draws.lp.shape[1] // count
         diverging = np.logical_or.reduceat(self.draws.diverging, starts, 1)
         return Round(*(array[:, starts] for array in self.draws))._replace(diverging=diverging)

@@ -108,7 +108,7 @@ class Target:
         lanes = jax.ShapeDtypeStruct((self.size, LANES), jnp.result_type(float))
         return stage(lambda w: (self.to_latents(w)[0], self.guide_noise(w)), lanes)
 
-    def completer(self) -> Callable[[np.ndarray, np.ndarray], Iterator[dict]]:
+    def completer(self, count: int) -> Callable[[np.ndarray, np.ndarray], Iterator[dict]]:
         """From seeds and flat latents to all the latents' values, the discrete ones drawn."""
         fitted, reading = self.fitted, self.reading
         run = reading.run.but(rows=reading.description.all_rows)
@@ -122,7 +122,7 @@ class Target:
             bound = fitted.bind(lambda *_, **__: guide(free), keys_of(seed, 1)[0])
             return guided_values(handlers.trace(bound).get_trace())
 
-        return Batched(fitted.call, complete, SEED, np.zeros(self.size))
+        return Batched(fitted.call, complete, count, SEED, np.zeros(self.size))
 
 
 def _stock_map(guide: AutoGuide, params: dict, reading: Reading) -> Map:
