@@ -1,6 +1,14 @@
 """Variational inference for NumPyro with no learning rate and an honest verdict."""
 
-from numpyro_yoaso.analysis import Diagnosis, SiteReport, diagnose, plot_fit, plot_sites, to_arviz
+from numpyro_yoaso.analysis import (
+    Diagnosis,
+    SiteReport,
+    diagnose,
+    plot_fit,
+    plot_sites,
+    predict,
+    to_arviz,
+)
 from numpyro_yoaso.core.errors import ConvergenceWarning, FitError, Interrupted
 from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.distributions import (
@@ -36,6 +44,7 @@ __all__ = [
     "diagnose",
     "plot_fit",
     "plot_sites",
+    "predict",
     "register",
     "scheduled",
     "to_arviz",

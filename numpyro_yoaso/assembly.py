@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,12 +32,13 @@ from numpyro_yoaso.fitting.starts import choose_start
 from numpyro_yoaso.fitting.stopping import Estimator
 from numpyro_yoaso.fitting.warmup import warm_up
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.guides.components import Components, marginals
-from numpyro_yoaso.guides.stock import geometry_of, starting_near_zero
+from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites, marginals
+from numpyro_yoaso.guides.stock import blocks_of, geometry_of, starting_near_zero
 from numpyro_yoaso.guides.transported import is_transport_name
 from numpyro_yoaso.model import faults
 from numpyro_yoaso.model.arguments import check_integers, is_array, named_arrays
-from numpyro_yoaso.model.description import describe_trace, takes_all_rows
+from numpyro_yoaso.model.description import describe, describe_trace, takes_all_rows
+from numpyro_yoaso.model.priors import prior_start
 from numpyro_yoaso.model.runs import ModelRun
 from numpyro_yoaso.model.sites import observe_numbers, sample_sites
 from numpyro_yoaso.objectives import QMC_ELBO
@@ -201,12 +202,12 @@ def _initialize(
     values = reading.values_per_draw if reading else description.num_values + drawn
     setup = Setup(geometry, found.constrain_fn, fixed, plan, chunk_size_for(values))
     assembly = Assembly(parts, setup)
+    assembly.marginals = [*marginals(guide, found.model_trace, params)]
     if counts := description.component_counts:
         arrays = named_arrays(parts.model, parts.args, parts.kwargs).values()
         shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
-        sites = [*marginals(guide, found.model_trace, params)]
         num_rows = max((shape[0] for shape in shapes if shape), default=1)
-        assembly.components = Components(geometry.layout, sites, counts, num_rows)
+        assembly.components = Components(geometry.layout, assembly.marginals, counts, num_rows)
     x = parts.call(_flatten, _Static(geometry.layout), params)
     return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)
 
@@ -215,6 +216,7 @@ class Assembly:
     """The step and the loss of one call, on any guide."""
 
     components: Components | None = None
+    marginals: Sequence[Marginal] = ()
 
     def __init__(self, parts: Parts, setup: Setup) -> None:
         self.parts, self.setup, self.plan = parts, setup, setup.plan
@@ -286,18 +288,32 @@ class Assembly:
         state = loop.state
         rng = np.random.default_rng(words_of(state.rng_key))
         estimator = Estimator(loop, self._fixed_draws(state, self.plan.sweep), rng)
+        others = []
         if int(state.step) == 0:
             start = functools.partial(self._start, np.asarray(state.average), rng)
             method = self.warm_up_method
-            choose_start(estimator, start, num_starts, method, goal.max_steps, goal.patience)
+            others = choose_start(
+                estimator, start, num_starts, method, goal.max_steps, goal.patience
+            )
         if self.parts.optim is None:
-            return search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
-        return search.fit_with_optimizer(estimator, functools.partial(self._reference, loop), goal)
+            outcome = search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
+        else:
+            reference = functools.partial(self._reference, loop)
+            outcome = search.fit_with_optimizer(estimator, reference, goal)
+        states = [loop.state, *(loop.state._replace(average=x) for x in others)]
+        best, *rest = (self.setup.params(self.parts.call, state) for state in states)
+        return outcome._replace(rivals=disputed_sites(self.marginals, best, rest, self.components))
+
+    @functools.cached_property
+    def _frozen(self) -> np.ndarray:
+        """The entries that the user's optimizer never moves."""
+        return np.asarray(self.step.optimizer.frozen(self.parts.call, self.setup.geometry.layout))
 
     def _reference(self, loop: Loop, state: State, goal: Goal) -> tuple[Any, Outcome]:
         """A self-tuned fit of the same loss, from `state`."""
         parts = self.parts.but(optim=None, settings=Settings(draws="sobol", acceptance="paired"))
         own = Assembly(parts, self.setup)
+        own.loss = dataclasses.replace(own.loss, frozen=self._frozen)
         fresh = parts.call(
             Step.start_at, own.step, state.average, state.mutable_state, state.rng_key
         )
@@ -313,20 +329,56 @@ class Assembly:
     def _start(self, x: np.ndarray, rng: np.random.Generator, number: int, best: State) -> Any:
         """Start 0 is `x`. Others redraw an autoguide's locations and move other free entries.
 
-        Start 1 is near 0, where an exp is far from overflow. For a mixture, most later starts
-        split components of the `best` so far.
+        Start 1 is near 0, where an exp is far from overflow, and every other one after it comes
+        from the priors. For a mixture, most later starts split components of the `best` so far.
         """
         if number == 0:
             return x
-        if number > 1 and number % 4 and self.components:
-            split = self.components.split(x, self.setup.params(self.parts.call, best), rng)
-            if split is not None:
-                return split
-        geometry = self.setup.geometry
-        redrawn, moved = map(geometry.layout.entries, (geometry.locations, geometry.free))
-        noise = (rng.uniform(-2, 2, x.shape) * (0.01 if number == 1 else 1)).astype(x.dtype)
-        return np.where(redrawn, noise, x + moved * noise)
+        geometry, moved = self.setup.geometry, None
+        if number > 2 and number % 4 and self.components:
+            moved = self.components.split(x, self.setup.params(self.parts.call, best), rng)
+        if moved is None:
+            redrawn, free = map(geometry.layout.entries, (geometry.locations, geometry.free))
+            noise = (rng.uniform(-2, 2, x.shape) * (0.01 if number == 1 else 1)).astype(x.dtype)
+            moved = np.where(redrawn, noise, x + free * noise)
+            if number % 8 in (2, 4) and self.marginals:
+                self._from_priors(moved, rng)
+        return np.where(self._frozen, x, moved)
+
+    def _from_priors(self, x: np.ndarray, rng: np.random.Generator) -> None:
+        run = self.parts.run
+        sites = describe(run).of_kind("continuous")
+        noise = {name: rng.normal(size=s.free_shape).astype(x.dtype) for name, s in sites.items()}
+        program = stage(functools.partial(prior_start, run), noise)
+        values = self.parts.call(Staged.__call__, program, noise, work=0)
+        for site in self.marginals:
+            if site.name in values and values[site.name].shape == site.entries.shape:
+                x[site.places(self.setup.geometry.layout)] = np.nan_to_num(values[site.name])
 
     def explain(self, state: State) -> Exception:
         params = self.setup.params(self.parts.call, state._replace(average=state.anchor))
         return self.parts.explain(params, state)
+
+
+def with_cause(outcome: Outcome, parts: Parts, params: dict[str, Any]) -> Outcome:
+    """`outcome`, with what the model and the fitted parameters say of it."""
+    if outcome.status.startswith("diverged"):
+        return outcome
+    for block in (block for block in blocks_of(parts.guide, params) if block.scale):
+        loc, scale = np.ravel(params[block.loc]), np.asarray(params[block.scale])  # type: ignore[index]
+        sds = np.linalg.norm(scale.astype(float), axis=1) if block.is_full_rank else scale.ravel()
+        is_lost = sds < 2 * np.spacing(np.abs(loc))
+        if names := [name for name, entries in block.entries.items() if is_lost[entries].any()]:
+            way_out = "Call numpyro.enable_x64(), or centre" if loc.itemsize < 8 else "Centre"
+            status = (
+                f"not converged: the posterior of {', '.join(names)} is narrower than {loc.dtype} "
+                f"can resolve at its size. {way_out} the data."
+            )
+            return outcome._replace(converged=False, status=status)
+    sites = {} if outcome.converged else describe(parts.run).latents
+    if flat := ", ".join(name for name, site in sites.items() if site.is_flat):
+        hint = (
+            f"If the gap does not fall, the flat prior on {flat} may leave the posterior improper."
+        )
+        return outcome._replace(status=f"{outcome.status} {hint}")
+    return outcome

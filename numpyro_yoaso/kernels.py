@@ -13,7 +13,7 @@ from numpyro.optim import SGD, Minimize
 from tqdm import tqdm
 
 from numpyro_yoaso import transporting
-from numpyro_yoaso.assembly import Assembly, Parts, Setup, initialize
+from numpyro_yoaso.assembly import Assembly, Parts, Setup, initialize, with_cause
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.errors import Interrupted, warn_about
@@ -26,7 +26,7 @@ from numpyro_yoaso.fitting.search import INTERRUPTED, UNTESTED, Goal, Outcome
 from numpyro_yoaso.fitting.settings import Settings
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, model_call
-from numpyro_yoaso.model.indices import check_model
+from numpyro_yoaso.model.slips import check_model
 from numpyro_yoaso.transporting import TransportAssembly, TransportSetup
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
@@ -269,7 +269,12 @@ class Kernel(SVI):
             )
             count = num_starts or (1 if init_params else plan.num_starts)
             loop = assembly.loop(state, bar)
-            result = self._drive(lambda _: assembly.converge(loop, goal, count), assembly, loop)
+
+            def converge(loop: Loop) -> Outcome:
+                outcome = assembly.converge(loop, goal, count)
+                return with_cause(outcome, parts, self.get_params(loop.state))
+
+            result = self._drive(converge, assembly, loop)
         result.num_evaluations = loop.evaluations
         warn_about(result)
         return result

@@ -1,45 +1,37 @@
 """The default path: a transport map from the model's curvature, then steps on its noise."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.infer import Trace_ELBO, init_to_uniform
-from threadpoolctl import threadpool_limits
+from numpyro.infer import Trace_ELBO
 from tqdm import tqdm
 
 from numpyro_yoaso.assembly import Parts
 from numpyro_yoaso.core.compat import active_handlers
-from numpyro_yoaso.core.density import Dynamics, Probe
+from numpyro_yoaso.core.density import Dynamics
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.objective import Draws
 from numpyro_yoaso.core.staging import Compiler, Staged, shapes_of, stage
 from numpyro_yoaso.core.state import State
 from numpyro_yoaso.core.transport import Transport
 from numpyro_yoaso.fitting.loop import Loop, Progress, record_of
-from numpyro_yoaso.fitting.nested import Modes, WhitenedTest, find_modes, tame
+from numpyro_yoaso.fitting.nested import WhitenedTest
 from numpyro_yoaso.fitting.plan import Plan
 from numpyro_yoaso.fitting.search import Goal, Outcome
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.guides.gaussian import Affine, Gaussian, numbered, split
+from numpyro_yoaso.guides.gaussian import Affine, Gaussian
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.transported import Transported
-from numpyro_yoaso.model.priors import prior_start
 from numpyro_yoaso.model.runs import CONDITIONING
-from numpyro_yoaso.model.structure import Structure, find_structure
 from numpyro_yoaso.optim import natural
-from numpyro_yoaso.optim.conditional import Conditionals, mirrored_noise
-from numpyro_yoaso.optim.laplace import NotNested, build_transport
-from numpyro_yoaso.optim.pattern import unit_vectors
-from numpyro_yoaso.optim.precision import Form
 from numpyro_yoaso.optim.step import Step
+from numpyro_yoaso.warm_up import NoTransport, WarmUp
 
 _GLOBAL_SITE = 16  # latents
 
@@ -108,7 +100,7 @@ class TransportAssembly:
         draws = Draws(parts.settings.draws, count // 2, count)
         self.step = parts.step(draws, natural.NaturalGradient(setup.is_free), self.plan)
         self.evaluations = 0
-        self.verdict: Callable[[Outcome], Outcome] = lambda outcome: outcome
+        self.rivals: tuple[str, ...] = ()
 
     def first_state(self, transported: Transported, rng_key: jax.Array) -> State:
         x = np.zeros(3 * self.reading.gaussian.size, transported.reference.loc.dtype)
@@ -116,7 +108,8 @@ class TransportAssembly:
         return state._replace(transport=transported)
 
     def objective(self, state: State) -> Dynamics:
-        reading, transport = self.reading, state.transport.transport
+        reading = dataclasses.replace(self.reading, turns=state.transport.turns)
+        transport = state.transport.transport
         size = reading.gaussian.size
         return Dynamics.of(self.parts.call, reading.log_density_terms, transport, size)
 
@@ -150,7 +143,7 @@ class TransportAssembly:
         sizes = np.array([*map(math.prod, shapes)])
         rng = np.random.default_rng([*words_of(loop.state.rng_key), int(loop.state.step)])
         test = WhitenedTest(loop, loop.objective, np.repeat(sizes <= _GLOBAL_SITE, sizes), rng)
-        return self.verdict(test.converge(goal))
+        return test.converge(goal)._replace(rivals=self.rivals)
 
     def explain(self, state: State) -> Exception:
         return self.parts.explain(self.setup.params(self.parts.call, state), state)
@@ -171,133 +164,19 @@ def resume(parts: Parts, state: State) -> tuple[TransportAssembly, State] | None
 
 
 def start(
-    parts: Parts,
-    rng_key: jax.Array,
-    init_params: dict | None,
-    num_starts: int | None,
-    bar: tqdm,
+    parts: Parts, rng_key: jax.Array, init_params: dict | None, num_starts: int | None, bar: tqdm
 ) -> tuple[TransportAssembly, State] | str:
     """Warm up. If that fails, the reason."""
-    guide: AutoMixed = parts.guide  # type: ignore[assignment]
-    reading, rng = guide.reading, np.random.default_rng(words_of(rng_key))
-    assert reading
-    gaussian, announce = reading.gaussian, bar.set_description_str
-    plan = Plan.with_transport("", gaussian.size, reading.values_per_draw)
-    try:
-        probe = Probe(parts.call, reading.log_density_terms, gaussian.size)
-    except (TypeError, ValueError, NotImplementedError):
-        return "the model has no second derivative"
-    parts.check_integers(probe.program)
-    announce("compiling")
-    found = find_structure(gaussian.sites, reading.terms_of)
-    starts = _Starts(parts, reading, rng_key, init_params, rng)
+    reading = parts.guide.reading  # type: ignore[attr-defined]
+    plan = Plan.with_transport("", reading.gaussian.size, reading.values_per_draw)
     count = num_starts or (1 if init_params else plan.num_starts)
-    site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-    # The matrices are small, and BLAS threads that wait for more would starve XLA's.
-    with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
-        # Away from any symmetry, where entries of the Hessian would vanish by chance.
-        if (point := tame(probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
-            return "the density is not finite at the start"
-        for structure in found, found._replace(hyperparameters=()):
-            announce("finding the sparsity")
-            inner = _conditionals(probe, gaussian, structure)
-            form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
-            if form is None:
-                return "a large site is densely correlated"
-            inner.form = form
-            with contextlib.suppress(NotNested):
-                modes = find_modes(inner, starts, count, not num_starts and count > 1, announce)
-                break
-        if modes is None:
-            return "no start led to a mode"
-        announce("tracing the hyperparameters")
-        transport, sweeps = build_transport(inner, modes.best)
-        reference = _reference(inner, modes, sweeps, gaussian)
-    if reference is None or not all(np.isfinite(array).all() for array in transport):
-        return "the curvature is not finite"
-    transported = Transported(reference, transport, None)
-    transported = jax.device_put(jax.tree.map(lambda a: np.asarray(a, probe.dtype), transported))
-    plan = dataclasses.replace(plan, guide=_summary(reading, structure, inner.form))
-    assembly = TransportAssembly(
-        parts, TransportSetup.of(gaussian, plan, transported.transport), reading
-    )
-    assembly.evaluations = probe.evaluations
-    disputed = [name for name, v in split(modes.disputed, gaussian.shapes).items() if v.any()]
-    assembly.verdict = lambda outcome: outcome._replace(rivals=tuple(disputed))
+    warm_up = WarmUp(parts, rng_key, init_params, count, not num_starts, bar.set_description_str)
+    try:
+        found = warm_up(reading)
+    except NoTransport as error:
+        return str(error)
+    plan, transported = dataclasses.replace(plan, guide=found.summary), found.transported
+    setup = TransportSetup.of(reading.gaussian, plan, transported.transport)
+    assembly = TransportAssembly(parts, setup, reading)
+    assembly.evaluations, assembly.rivals = warm_up.evaluations, found.rivals
     return assembly, assembly.first_state(transported, rng_key)
-
-
-def _conditionals(probe: Probe, gaussian: Gaussian, structure: Structure) -> Conditionals:
-    entries = numbered(gaussian.shapes)
-    hyper = np.concatenate([[], *(entries[n].ravel() for n in structure.hyperparameters)])
-    rest = np.setdiff1d(np.arange(gaussian.size), hyper)
-    previous = np.full(gaussian.size, -1)
-    for name, axis in structure.walks.items():
-        walk = np.moveaxis(entries[name], axis, 0)
-        previous[walk[1:]] = np.searchsorted(rest, walk[:-1])
-    return Conditionals(probe, hyper.astype(int), rest, previous[rest])
-
-
-@dataclasses.dataclass
-class _Starts:
-    """Start 0 is the user's, or the middle of the priors. Later ones are as NumPyro's, or draws."""
-
-    parts: Parts
-    reading: Reading
-    rng_key: jax.Array
-    init_params: dict | None
-    rng: np.random.Generator
-
-    @functools.cached_property
-    def _from_prior(self) -> Staged:
-        gaussian, run = self.reading.gaussian, self.reading.run
-        return stage(
-            lambda noise: gaussian.flatten(prior_start(run, split(noise, gaussian.shapes))),
-            jax.ShapeDtypeStruct((gaussian.size,), jnp.result_type(float)),
-        )
-
-    def __call__(self, number: int) -> np.ndarray:
-        gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn  # type: ignore[attr-defined]
-        if number % 3 == 2:
-            return self.rng.uniform(-2, 2, gaussian.size)
-        if number == 0 and strategy is not init_to_uniform:
-            trace = self.reading.run.find_start(strategy, self.rng_key)
-            point = np.array(gaussian.flatten(gaussian.start_from(trace)), float)
-        else:
-            noise = self.rng.normal(0, 1 if number else 0.01, gaussian.size)
-            noise = noise.astype(self._from_prior.shapes.dtype)
-            point = np.array(
-                self.parts.call(Staged.__call__, self._from_prior, noise, work=0), float
-            )
-        for name, entries in numbered(gaussian.loc_shapes).items():
-            if number == 0 and name in (self.init_params or {}):
-                point[entries] = self.init_params[name]  # type: ignore[index]
-        return point
-
-
-def _reference(
-    inner: Conditionals, modes: Modes, sweeps: np.ndarray, gaussian: Gaussian
-) -> Affine | None:
-    """A Gaussian with about the latents' moments. None if they run away."""
-    at = modes.best.at
-    count = sum(map(math.prod, gaussian.joint.values()))
-    units = unit_vectors(np.arange(count), gaussian.size)
-    given = inner.join(0.0, at.precision.solve(inner.pull(units)))[:, :count]
-    covariance = given + sweeps[:, :count].T @ sweeps[:, :count]
-    draws = inner.join(0.0, at.precision.colour(mirrored_noise(64, len(inner.rest))))
-    variances = draws.var(0) + np.sum(sweeps**2, 0)
-    if not (variances < 1e30).all():
-        return None
-    tril = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal() + 1e-30))
-    return Affine(inner.join(at.hyper, at.mean[None])[0], tril, np.sqrt(variances[count:]))
-
-
-def _summary(reading: Reading, structure: Structure, form: Form) -> str:
-    names = [*reading.gaussian.shapes]
-    size, entries = len(form.elimination.order), len(form.elimination.later)
-    parts = [f"skewed in {', '.join(structure.hyperparameters)}"] * bool(structure.hyperparameters)
-    parts += [f"Gaussian in {size:,} latents, with {entries:,} correlations"] * bool(size)
-    if form.cut:
-        cut = ", ".join(names[site] for site in form.cut)
-        parts.append(f"some among {cut} are left out, as they cost too much")
-    return "; ".join([*parts, *(group.summary for group in reading.groups)])

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from numpyro_yoaso.analysis.assessment import assess
 from numpyro_yoaso.analysis.importance import WeightedDraws, resample_indices
-from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, with_sample_coords
+from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, with_sample_coords
 from numpyro_yoaso.analysis.report import Diagnosis
 from numpyro_yoaso.analysis.saved import params_dataset
 from numpyro_yoaso.core.compat import arviz_container
@@ -25,6 +25,7 @@ from numpyro_yoaso.posterior.batches import SEED, Batched, check_memory, collect
 from numpyro_yoaso.posterior.chains import Chains
 from numpyro_yoaso.posterior.checks import as_key, takes_a_fit
 from numpyro_yoaso.posterior.draw import Draw, replicated_data, trace_prior, variable_values
+from numpyro_yoaso.posterior.factors import Factors, refuse_unclear
 from numpyro_yoaso.posterior.fitted import restore
 from numpyro_yoaso.posterior.roles import find_roles
 
@@ -48,6 +49,7 @@ def to_arviz(
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     var_names: Sequence[str] | None = None,
+    factors: Factors | None = None,
     log_likelihood: bool = True,
     posterior_predictive: bool = True,
     prior: bool = False,
@@ -73,6 +75,8 @@ def to_arviz(
         coords: Labels, by dimension. Plates are dimensions already.
         dims: By site, a name for every axis, or for every axis that is not a plate.
         var_names: The latent and deterministic sites to keep. The default is all of them.
+        factors: By `factor`, where that is unclear: the observed site with whose rows it counts
+            in `log_likelihood`, True if it has rows of its own, or False if it is a penalty.
         log_likelihood: Whether to include that group.
         posterior_predictive: Whether to include that group.
         prior: Whether to add the groups `prior` and `prior_predictive`.
@@ -100,9 +104,10 @@ def to_arviz(
         raise ValueError("resample and refine are two ways to correct the draws. Choose one.")
     rng_key, refine = as_key(rng_key), False if resample else refine
     fitted = restore(kernel, result, args, kwargs)
-    roles = find_roles(fitted)
-    labels = Labels(roles, coords or {}, dims or {})
-    kept = dataclasses.replace(roles, variables=_select(roles.variables, var_names))
+    roles = find_roles(fitted, factors)
+    refuse_unclear(roles.unclear_factors if log_likelihood else ())
+    labels = Labels(roles.variables, roles.observations, coords or {}, dims or {})
+    kept = dataclasses.replace(roles, variables=select(roles.variables, var_names))
 
     def per_draw(seed: jax.Array, latents: dict) -> dict[str, dict]:
         draw, keys = Draw(fitted, roles, seed, latents), keys_of(seed, 6)[3:]
@@ -134,7 +139,11 @@ def to_arviz(
         chunks = _chain(program, seeds(rng_key, 1, np.arange(count)), latents, roles.guided)
         groups = collect(chunks, program.shapes, count, bar)
 
-    observed = {name: site.unmasked(site.value) for name, site in roles.observations.items()}
+    observed = {
+        name: site.unmasked(site.value)
+        for name, site in roles.observations.items()
+        if not site.is_factor
+    }
     attrs = _verdict(report) | {"resampled": int(resample), "refined": int(bool(found.chains))}
     attrs["distinct_draws"] = len(np.unique(stats.pop("id"))) if "id" in stats else count
     datasets = {
@@ -176,15 +185,6 @@ def _chain(program: Batched, seeds: np.ndarray, latents: Iterator[dict], names: 
         count = len(chunk[names[0]]) if names else len(seeds)
         yield from program(seeds[done : done + count], {name: chunk[name] for name in names})
         done += count
-
-
-def _select(variables: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any]:
-    if names is None:
-        return variables
-    names = [names] if isinstance(names, str) else names
-    if unknown := [name for name in names if name not in variables]:
-        raise ValueError(f"var_names has {unknown}, but the model has only {list(variables)}.")
-    return {name: variables[name] for name in names}
 
 
 def _records(result: SVIRunResult, stats: dict[str, np.ndarray]) -> dict[str, Any]:

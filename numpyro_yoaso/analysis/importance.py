@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import biject_to
 from scipy.special import logsumexp
 
 from numpyro_yoaso.core.chunks import block_sums, total
@@ -107,10 +106,7 @@ class WeightedDraws:
             likelihood = block_sums([*draw.log_likelihood().values()])
             free = {}
             for name in roles.continuous:
-                site = draw.model_trace[name]
-                if (
-                    value := biject_to(site["fn"].support).inv(jnp.asarray(site["value"])).ravel()
-                ).size:
+                if (value := draw.unconstrained(name).ravel()).size:
                     count = min(value.size, _TRACKED)
                     self.tracked[name] = np.arange(count) * value.size // count
                     free[name] = value[self.tracked[name]]

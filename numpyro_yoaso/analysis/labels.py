@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_yoaso.posterior.roles import Roles
 from numpyro_yoaso.posterior.sites import Observation, Variable
 
 SAMPLE_DIMS = ("chain", "draw")
@@ -23,10 +22,13 @@ class Labels:
     """The dimensions and coordinates of every site. Mistakes surface before any draw is made."""
 
     def __init__(
-        self, roles: Roles, coords: Mapping[str, Any], dims: Mapping[str, Sequence[str]]
+        self,
+        variables: Mapping[str, Variable],
+        observations: Mapping[str, Observation],
+        coords: Mapping[str, Any],
+        dims: Mapping[str, Sequence[str]],
     ) -> None:
-        self.observations = roles.observations
-        variables: dict[str, Variable] = {**roles.variables, **roles.observations}
+        self.observations, variables = observations, {**variables, **observations}
         self.dims = {name: _axis_names(name, v, dims.get(name)) for name, v in variables.items()}
         self.coords: dict[str, np.ndarray] = {}
         for name, variable in variables.items():
@@ -103,3 +105,12 @@ def _axis_names(name: str, variable: Variable, given: Sequence[str] | None) -> l
             "name to every axis, or to every axis that is not a plate."
         )
     return names
+
+
+def select(variables: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any]:
+    if names is None:
+        return variables
+    names = [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in variables]:
+        raise ValueError(f"var_names has {unknown}, but the model has only {list(variables)}.")
+    return {name: variables[name] for name in names}

@@ -8,7 +8,12 @@ from numpyro_yoaso.analysis.errors import TOLERABLE_ERRORS, Comparison, SiteRepo
 
 # Limits on KL(guide || posterior). A mean that is off by d standard deviations costs d² / 2 nats.
 GOOD_KL, ROUGH_KL = 0.125, 1.0
-_CUT_SHORT = "not converged: after", "not converged: the published", "interrupted"
+_CUT_SHORT = (
+    "not converged: after",
+    "not converged: the published",
+    "not converged: about",
+    "interrupted",
+)
 _ROWS = 12  # of the table of sites
 _WORDS = {"good": "good as it is", "poor": "not to be trusted"}
 

@@ -107,3 +107,10 @@ def arviz_container(groups: dict[str, Any], attrs: dict[str, Any]) -> Any:
     if _arviz_uses_data_trees():
         return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
     return arviz.InferenceData(attrs=attrs, **groups)
+
+
+def arviz_groups(data: Any) -> dict[str, Any]:
+    """The datasets in either container. Empty for anything else."""
+    if hasattr(data, "children"):
+        return {name: node.to_dataset() for name, node in data.children.items()}
+    return {name: data[name] for name in data.groups()} if hasattr(data, "add_groups") else {}

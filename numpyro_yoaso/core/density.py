@@ -83,7 +83,7 @@ class Probe:
         self.evaluations += 2 * len(points) * len(directions)
         sums, at_once = np.zeros(directions.shape), max(LANES, 2**22 // self.size)
         pairs = np.arange(len(points) * len(directions))
-        for chosen in np.split(pairs, range(at_once, len(pairs), at_once)):
+        for chosen in (pairs[start : start + at_once] for start in range(0, len(pairs), at_once)):
             point, direction = divmod(chosen, len(directions))
             batches = self._batches(points[point], directions[direction])
             products = np.concatenate([batch[2] for batch in batches])[: len(chosen)]

@@ -50,6 +50,13 @@ def warn_about(result: Result) -> None:
     """Warn the caller of `fit` of what needs their attention."""
     if not result.converged:
         warnings.warn(result.status, ConvergenceWarning, stacklevel=3)
+    if result.rivals:
+        warnings.warn(
+            f"The starts found other modes, which differ in {', '.join(result.rivals)}. The guide "
+            "covers only the best.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
     if (skipped := np.asarray(result.trace.skipped)).sum() > _NOTABLE_SKIPS * skipped.size:
         warnings.warn(
             f"{skipped.sum()} of {skipped.size} steps were skipped, as their loss or gradient was "

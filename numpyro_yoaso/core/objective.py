@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numpyro_yoaso.core import keys
+from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.core.state import State
 
 Class = TypeVar("Class", bound=type)
@@ -89,6 +92,10 @@ class Optimizer(abc.ABC):
 
     def learn(self, state: Any, probe: Any, here: Evaluation, probed: jax.Array) -> Any:
         return state
+
+    def frozen(self, call: Compiler, layout: Layout) -> Any:
+        """Which entries it never moves."""
+        return np.zeros(layout.size, bool)
 
     def num_probes(self, state: Any) -> int:
         return 0

@@ -14,6 +14,7 @@ from numpyro_yoaso.fitting.search import (
     CONVERGED,
     Goal,
     Outcome,
+    impossible_draws,
     out_of_patience,
     out_of_steps,
     test_times,
@@ -36,7 +37,6 @@ class Modes(NamedTuple):
 
     best: Mode
     disputed: np.ndarray
-    is_unsettled: bool  # whether the starts kept finding new modes
 
 
 def tame(probe: Probe, point: np.ndarray) -> np.ndarray | None:
@@ -74,7 +74,7 @@ def find_modes(
                 raise
             continue
         if mode and mode.is_annealed and not modes:
-            return Modes(mode, np.zeros(inner.probe.size, bool), False)
+            return Modes(mode, np.zeros(inner.probe.size, bool))
         if mode and not mode.is_annealed:
             same = [
                 i for i, known in enumerate(modes) if known is mode or known.holds(mode.at, inner)
@@ -89,13 +89,15 @@ def find_modes(
         return None
     best = max(modes, key=lambda mode: mode.log_mass)
     disputed = np.zeros(inner.probe.size, bool)
+    # If no two of many starts agree on the best, a better one may be left.
+    is_doubtful = may_add_starts and is_unsettled()
     for mode in modes:
-        if mode is not best and mode.log_mass > best.log_mass - RIVAL_NATS:
+        if mode is not best and (is_doubtful or mode.log_mass > best.log_mass - RIVAL_NATS):
             sds = np.linalg.norm(mode.axes, axis=1) + np.linalg.norm(best.axes, axis=1)
             disputed[inner.hyper] |= np.abs(mode.at.hyper - best.at.hyper) > 2 * sds
             disputed[inner.rest] |= best.differs_from(mode.at, inner)
     inner.calibrate(best.at)
-    return Modes(best, disputed, may_add_starts and is_unsettled())
+    return Modes(best, disputed)
 
 
 @dataclasses.dataclass
@@ -112,7 +114,7 @@ class WhitenedTest:
     rng: np.random.Generator
 
     def gap(self, x: np.ndarray, num_draws: int) -> Gap | None:
-        """None if some draws have no density."""
+        """None if every batch has a draw without a density."""
         call = functools.partial(self.loop.call, work=work_of(x))
         groups, unit = [], units_at(x, self.loop.step.optimizer.is_free, np)
         for _ in range(-(-num_draws // LANES)):
@@ -121,11 +123,10 @@ class WhitenedTest:
             phase = self.dynamics.at(call(draws_at, x, noise))
             losses, grads = jax.device_get(call(evaluations, x, noise, phase.terms, phase.grad))
             self.loop.evaluations += LANES
-            if not (np.isfinite(losses).all() and np.isfinite(grads).all()):
-                return None
-            # Pairs are independent of each other, so each lane's pair adds to its own group.
-            groups.append(grads.reshape(-1, 2, GROUPS).mean(1).T * unit)
-        return Gap.of(np.mean(groups, 0, dtype=float))
+            if np.isfinite(losses).all() and np.isfinite(grads).all():
+                # Pairs are independent of each other, so each adds to its own group.
+                groups.append(grads.reshape(-1, 2, GROUPS).mean(1).T * unit)
+        return Gap.of(np.mean(groups, 0, dtype=float)) if groups else None
 
     def converge(self, goal: Goal) -> Outcome:
         loop, estimate = self.loop, np.inf
@@ -133,6 +134,8 @@ class WhitenedTest:
         taken = int(loop.state.step) - loop.progress.num_steps
         for steps in test_times(taken, goal.max_steps, _FIRST_TEST):
             is_patient = loop.advance_to(steps, goal.patience)
+            if impossible := impossible_draws(loop, self.loop.step.draws.num_particles):
+                return impossible
             loop.announce("testing convergence")
             gap = self.gap(np.asarray(loop.state.average), max(64, 2 * (taken + steps)))
             if gap is not None:

@@ -1,5 +1,6 @@
 """`fit`'s outer loop: step, test, and say how it ended."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numpyro_yoaso.optim.preconditioner import MAX_SCALE, Factor
 _FIRST_TEST = 400
 _GROWTH = 1.5
 _CORRECTIONS = 8
+_MOST_IMPOSSIBLE = 0.05
 _SHORT_RUN, _LONG_RUN = 2000, 10_000
 
 
@@ -114,10 +116,46 @@ def out_of_steps(max_steps: int, gap: float, tolerance: float) -> Outcome:
     status = (
         f"not converged: after max_steps={max_steps} the gap is about {gap:.2g} nats, and not "
         f"surely within the tolerance of {tolerance:.2g}. Go on with init_state=result.state, or "
-        "raise max_steps. If the gap does not fall, the posterior may be improper: check for flat "
-        "priors."
+        "raise max_steps."
     )
     return Outcome(False, status, gap)
+
+
+def impossible_draws(loop: Loop, draws_in_a_step: int = 1) -> Outcome | None:
+    """The outcome, if the guide has come to rest with much of its mass where the model has none."""
+    skipped = np.concatenate(loop.progress.records)[loop.progress.num_steps // 2 :, -1]
+    share = 1 - (1 - skipped.mean()) ** (1 / draws_in_a_step)
+    if share <= _MOST_IMPOSSIBLE:
+        return None
+    status = (
+        f"not converged: about {share:.0%} of the guide's draws are impossible under the model. If "
+        "the data bound a latent, as Uniform(0, theta) does, give its prior that bound too."
+    )
+    return Outcome(False, status, None)
+
+
+@dataclasses.dataclass
+class _Drift:
+    """Tells whether mutable state, such as a running mean, is still on its way."""
+
+    history: list[tuple[int, list]] = dataclasses.field(default_factory=list)
+
+    def goes_on(self, state: State) -> bool:
+        arrays = jax.tree.leaves(state.mutable_state)
+        floats = [
+            np.asarray(a, float) for a in arrays if jax.dtypes.issubdtype(a.dtype, np.floating)
+        ]
+        self.history.append((int(state.step), floats))
+        if len(self.history) < 3:
+            return bool(floats)
+        (t0, first), (t1, second), (t2, third) = self.history[-3:]
+        for a, b, c in zip(first, second, third, strict=True):
+            before, now = np.ravel(b - a) / max(t1 - t0, 1), np.ravel(c - b) / max(t2 - t1, 1)
+            # Noise turns back, and a counter does not slow down.
+            is_slowing = before @ now > 0 and now @ now < 0.98 * (before @ before)
+            if is_slowing and np.abs(c - b).max() > 1e-3 * np.abs(c).max():
+                return True
+        return False
 
 
 def _has_run_away(loop: Loop, goal: Goal) -> bool:
@@ -135,7 +173,8 @@ def _jump(state: State, x: jax.Array) -> State:
 def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome:
     loop, geometry = estimator.loop, estimator.fixed.preconditioner.geometry
     max_steps, tolerance, patience, *_ = goal
-    x = np.asarray(loop.state.average)
+    x, drift = np.asarray(loop.state.average), _Drift()
+    drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
         try:
             is_patient = loop.advance_to(steps, patience)
@@ -152,7 +191,8 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         aim = _Aim.after(taken, is_last, tolerance, geometry)
         # The error of an average of so few noisy steps would fail the test.
         is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim.total and taken < _LONG_RUN
-        if is_hopeless and not (is_last or estimator.can_sweep(taken)):
+        is_drifting = drift.goes_on(loop.state)
+        if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
             continue
         loop.announce("testing convergence")
         num_draws = estimator.draws_for_a_test(taken)
@@ -170,11 +210,11 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
             estimate, is_close = max(estimate, gain), not gain > max(aim.total, tolerance / 4)
             if not is_close and not is_last:
                 loop.place(loop.call(_jump, loop.state, better))
-        if is_close:
-            return CONVERGED._replace(gap=estimate)
+        if is_close and not is_drifting:
+            return impossible_draws(loop) or CONVERGED._replace(gap=estimate)
         if not is_patient:
             return out_of_patience(estimate)
-    return out_of_steps(max_steps, estimate, tolerance)
+    return impossible_draws(loop) or out_of_steps(max_steps, estimate, tolerance)
 
 
 def out_of_patience(gap: float) -> Outcome:
@@ -191,7 +231,8 @@ def fit_with_optimizer(
     """Once the user's optimizer stalls, measure its gap to a self-tuned fit from that point."""
     loop = estimator.loop
     max_steps, tolerance, patience, *_ = goal
-    before, optimum, is_optimum = loop.state.average, None, False
+    before, optimum, is_optimum, drift = loop.state.average, None, False, _Drift()
+    drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
         is_patient = loop.advance_to(steps, patience)
         if _has_run_away(loop, goal):
@@ -199,7 +240,8 @@ def fit_with_optimizer(
         x, num_draws = loop.state.average, max(256, steps // 8)
         gap = estimator.difference(before, x, num_draws)
         before = x
-        if gap > tolerance and is_patient and steps < max_steps:
+        is_drifting = drift.goes_on(loop.state)
+        if (gap > tolerance or is_drifting) and is_patient and steps < max_steps:
             continue
         if is_optimum:
             gap = estimator.difference(x, optimum, num_draws)
@@ -211,8 +253,8 @@ def fit_with_optimizer(
             if outcome is _RUNAWAY:
                 return outcome
             is_optimum, gap = bool(outcome.converged), estimator.difference(x, optimum, num_draws)
-        if is_optimum and gap <= tolerance / 2:
-            return CONVERGED._replace(gap=max(gap, 0.0))
+        if is_optimum and gap <= tolerance / 2 and not is_drifting:
+            return impossible_draws(loop) or CONVERGED._replace(gap=max(gap, 0.0))
         if not is_patient:
             return out_of_patience(gap)
     outcome = out_of_steps(max_steps, max(gap, 0.0), tolerance)

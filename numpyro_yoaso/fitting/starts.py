@@ -31,15 +31,16 @@ def choose_start(
     method: str | None,
     max_steps: int,
     patience: int | None,
-) -> None:
+) -> list[np.ndarray]:
     """Leave the loop at the best start, after its warm-up or some trial steps.
 
-    `starts` takes a start's number and the best state so far.
+    `starts` takes a start's number and the best state so far. Returns where other starts ended
+    that are nearly as good, and that a valley parts from the best.
     """
     loop, fixed = estimator.loop, estimator.fixed
     needs_trial = num_starts > 1 and (method != "L-BFGS" or fixed.preconditioner.geometry.logits)
     fresh, seed = loop.state, estimator.new_seed()
-    best, best_loss = loop.progress, np.inf
+    best, best_loss, ends = loop.progress, np.inf, []
     for number in range(num_starts):
         loop.announce(f"start {number + 1} of {num_starts}")
         x = starts(number, best.state)
@@ -51,7 +52,15 @@ def choose_start(
             with contextlib.suppress(NoProgress):
                 loop.advance_to(min(_TRIAL_STEPS, max_steps), patience)
         loss = estimator.at(loop.state.average, FRESH_DRAWS, seed=seed).loss
+        ends.append((loss, np.asarray(loop.state.average)))
         if number == 0 or loss < best_loss:
             best, best_loss = loop.progress, loss
         loop.progress = best
     loop.bar.n = loop.progress.num_steps
+    x = np.asarray(loop.state.average)
+    return [
+        end
+        for loss, end in ends
+        if loss < best_loss + RIVAL_NATS
+        and estimator.at((end + x) / 2, FRESH_DRAWS, seed=seed).loss > loss + RIVAL_NATS
+    ]

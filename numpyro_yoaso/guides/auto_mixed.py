@@ -140,7 +140,8 @@ class AutoMixed(AutoContinuous):
                 reading = self.read(args, kwargs)  # as for a loader's short last batch
             run = ModelRun.here(self.model, args, kwargs).but(fixed=reading.run.fixed)
         plates = self.plates(reading, args, kwargs)
-        return reading.declare(self._draw(reading, run, params, plates), plates, run)
+        free = self._draw(reading, run, params, plates)
+        return reading.with_turns(params, declare=True).declare(free, plates, run)
 
     def plates(self, reading: Reading, args: tuple, kwargs: dict) -> dict[str, Any]:
         """Those that the latents lie in."""
@@ -171,7 +172,9 @@ class AutoMixed(AutoContinuous):
             with use_rows(None, rows), handlers.mask(mask=False):
                 plates = self.plates(reading, reading.run.args, reading.run.kwargs)
                 drawn = self._draw(reading, reading.run, params, plates) if free is None else free
-                values = reading.declare(drawn, plates, reading.run, takes_mode=free is not None)
+                values = reading.with_turns(params).declare(
+                    drawn, plates, reading.run, free is not None
+                )
             trace = run.but(rows=rows, key=key).trace(values) if names else {}
         return values | {name: trace[name]["value"] for name in names if name in trace}
 
@@ -204,7 +207,7 @@ class AutoMixed(AutoContinuous):
             most, least = _QUANTILE_DRAWS
             count = 2 ** int(math.log2(np.clip(4 * VALUES_IN_A_CHUNK / gaussian.size, least, most)))
             transform = NoiseTransform(gaussian, params)
-            draws = map_in_chunks(transform, _even_noise(count, gaussian.size))
+            draws = map_in_chunks(lambda e: transform(e), _even_noise(count, gaussian.size))
             flat = jnp.quantile(draws, levels, axis=0)
         else:
             flat = gaussian.mean(params) + ndtri(levels)[:, None] * gaussian.sds(params)

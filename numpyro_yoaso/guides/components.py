@@ -4,7 +4,7 @@ From a start far from the data, the nearest component takes every row and the re
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +22,15 @@ _NUDGE = 0.5  # in standard deviations of a component's rows
 class Marginal(NamedTuple):
     """Where a Gaussian guide keeps one site."""
 
+    name: str
     support: Any
     loc: str
     scale: str  # of standard deviations, or of a Cholesky factor
     entries: np.ndarray  # within `loc`, in the shape of the site's unconstrained value
+
+    def places(self, layout: Layout) -> np.ndarray:
+        """Those of its locations among the flat parameters."""
+        return sum(layout.sizes[: layout.names.index(self.loc)]) + self.entries
 
     def moments(self, params: dict) -> tuple[np.ndarray, np.ndarray]:
         mean, sd = np.asarray(params[self.loc], float), np.asarray(params[self.scale], float)
@@ -46,13 +51,13 @@ def marginals(guide: Any, model_trace: dict, params: dict) -> Iterator[Marginal]
         for name, entries in block.entries.items():
             if block.scale and name in model_trace:
                 support = model_trace[name]["fn"].support
-                yield Marginal(support, block.loc, block.scale, np.asarray(entries))
+                yield Marginal(name, support, block.loc, block.scale, np.asarray(entries))
 
 
 @dataclasses.dataclass(frozen=True)
 class Components:
     layout: Layout
-    marginals: list[Marginal]
+    marginals: Sequence[Marginal]
     counts: list[int]
     num_rows: int
 
@@ -69,16 +74,33 @@ class Components:
         x = x.copy()
         for site in self.marginals:
             is_weights = isinstance(site.support, _SIMPLEX)
-            x[self._places(site)] = 0 if is_weights else site.moments(fitted)[0]
+            x[site.places(self.layout)] = 0 if is_weights else site.moments(fitted)[0]
         rows = self.num_rows * _shares(own, fitted)
         sources = _sources(rows, rng)
         nudges = _NUDGE * np.sqrt(rows[sources]) * (np.bincount(sources)[sources] > 1)
         for site in own:
-            x[self._places(site)] = _copy(site, fitted, sources, nudges, rng)
+            x[site.places(self.layout)] = _copy(site, fitted, sources, nudges, rng)
         return x if np.isfinite(x).all() else None
 
-    def _places(self, site: Marginal) -> np.ndarray:
-        return sum(self.layout.sizes[: self.layout.names.index(site.loc)]) + site.entries
+
+def disputed_sites(
+    sites: Sequence[Marginal], best: dict, others: list[dict], mixture: Components | None
+) -> tuple[str, ...]:
+    """The sites in which other parameters are far from the `best`, a mixture's labels apart."""
+
+    def differs(site: Marginal, other: dict) -> bool:
+        (mean, sd), (other_mean, other_sd) = site.moments(best), site.moments(other)
+        if mixture:
+            if isinstance(site.support, _SIMPLEX):
+                return False
+            mean, other_mean, sd, other_sd = (
+                *map(np.sort, (mean.ravel(), other_mean.ravel())),
+                sd.max(),
+                other_sd.max(),
+            )
+        return bool(np.any(np.abs(mean - other_mean) > 2 * (sd + other_sd)))
+
+    return tuple(site.name for site in sites if any(differs(site, other) for other in others))
 
 
 def _shares(sites: list[Marginal], fitted: dict) -> np.ndarray:

@@ -12,9 +12,11 @@ from jax.lax import stop_gradient
 from numpyro import handlers
 from numpyro.distributions.util import sum_rightmost
 
+from numpyro_yoaso.core import markov
 from numpyro_yoaso.core.chunks import map_in_chunks
+from numpyro_yoaso.guides.categories import DiscreteSite
 from numpyro_yoaso.guides.gaussian import AUXILIARY
-from numpyro_yoaso.guides.structure import Densities, DiscreteSite, Group
+from numpyro_yoaso.guides.structure import Densities, Group
 from numpyro_yoaso.model.sites import batch_shape, effective_mask, scaled
 
 MAX_FLIPS = 512  # model runs a draw, for one site that is not summed exactly
@@ -37,19 +39,19 @@ class DiscreteDraw:
     trace: dict
     runs_at_once: int
 
-    def _table(self, group: Group) -> jax.Array:
-        """The log density of each combination of categories, in each row."""
-
-        def costs(combination: jax.Array) -> jax.Array:
-            return group.row_costs(self.densities(self.indices | group.indices(combination)))
-
-        return map_in_chunks(costs, jnp.arange(group.num_runs), self.runs_at_once)
+    def _steps(self, group: Group) -> tuple[jax.Array, jax.Array]:
+        """The sum of the group's tables without any scale, and each row's scale."""
+        tables = group.tables(lambda own: self.densities(self.indices | own), self.runs_at_once)
+        first, total = group.sites[0].name, jnp.asarray(sum(tables.values()))
+        scale = group.to_rows(first, self._scale(first)).mean(1)
+        return total / scale.reshape(len(total), 1, 1, -1), scale
 
     def log_marginal(self, group: Group) -> jax.Array:
         """Terms of the log density of an exact group's factors, with the group summed out."""
-        group, first = group.resized(self.indices), group.sites[0].name
-        scale = group.to_rows(first, self._scale(first)).mean(1)
-        return scale * (jax.nn.logsumexp(self._table(group) / scale, 0) - self._padding(group))
+        group = group.resized(self.indices)
+        steps, scale = self._steps(group)
+        rows = markov.log_total(steps) if group.is_chain else jax.nn.logsumexp(steps, 2)
+        return scale * (rows.ravel() - self._padding(group))
 
     def _padding(self, group: Group) -> Any:
         """Each masked entry is uniform and independent of the rest, and is no part of the model."""
@@ -67,11 +69,15 @@ class DiscreteDraw:
         with the group summed out.
         """
         group, first = group.resized(self.indices), group.sites[0].name
-        scale = self._scale(first)
-        log_probs = jax.nn.log_softmax(self._table(group) / group.to_rows(first, scale).mean(1), 0)
-        chosen = self._category(first, log_probs, takes_mode)
-        is_chosen = jnp.arange(group.num_runs)[:, None] == chosen
-        log_q = jnp.where(is_chosen, log_probs, 0).sum(0) + self._padding(group)
+        scale, (steps, _) = self._scale(first), self._steps(group)
+        levels = None if takes_mode else self._levels(first, (len(steps), steps.shape[-1]))
+        if group.is_chain:
+            chosen, log_q = map(jnp.ravel, markov.draw_path(steps, levels))
+        else:
+            log_probs = jax.nn.log_softmax(steps[0, 0], 0)
+            chosen = markov.pick(log_probs, None if levels is None else levels[0])
+            log_q = jnp.where(jnp.arange(len(log_probs))[:, None] == chosen, log_probs, 0).sum(0)
+        log_q += self._padding(group)
         spread = group.from_rows(first, log_q[:, None] * (group.num_rows / scale.size), scale.shape)
         drawn = group.indices(chosen)
         return {
@@ -84,7 +90,10 @@ class DiscreteDraw:
         group = group.resized(self.indices)
         log_probs = {name: jax.nn.log_softmax(value) for name, value in logits.items()}
         drawn = {
-            name: self._category(name, jnp.moveaxis(value, -1, 0), takes_mode)
+            name: markov.pick(
+                jnp.moveaxis(value, -1, 0),
+                None if takes_mode else self._levels(name, value.shape[:-1]),
+            )
             for name, value in log_probs.items()
         }
         values = {}
@@ -131,14 +140,10 @@ class DiscreteDraw:
         log_q = stop_gradient(jnp.take_along_axis(log_probs, index[:, None], 1)[:, 0])
         return log_q.at[entries].add(surrogate).reshape(site.shape)
 
-    def _category(self, name: str, log_probs: jax.Array, takes_mode: bool) -> jax.Array:
-        """Categories along the first axis, by the inverse CDF, which suits stratified draws."""
-        if takes_mode:
-            return log_probs.argmax(0)
-        uniform = dist.Uniform().expand(log_probs.shape[1:]).to_event()
-        level = jnp.maximum(numpyro.sample(f"_{name}_uniform", uniform, infer=AUXILIARY), 1e-30)
-        below = jax.lax.associative_scan(jnp.add, jnp.exp(stop_gradient(log_probs)))
-        return jnp.sum(below < level * below[-1], 0)
+    def _levels(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        """Uniform noise for inverse CDFs, which suit stratified draws."""
+        uniform = dist.Uniform().expand(shape).to_event()
+        return numpyro.sample(f"_{name}_uniform", uniform, infer=AUXILIARY)
 
     def _scale(self, name: str) -> jax.Array:
         return scaled(self.trace[name], jnp.ones(batch_shape(self.trace[name])))

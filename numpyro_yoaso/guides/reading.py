@@ -9,17 +9,22 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.util import sum_rightmost
 from numpyro.infer import init_to_uniform
 
 from numpyro_yoaso.core.chunks import chunk_size_for
+from numpyro_yoaso.guides.categories import DiscreteSite, discrete_sites
 from numpyro_yoaso.guides.discrete import MAX_FLIPS, DiscreteDraw
 from numpyro_yoaso.guides.gaussian import Gaussian, split, within_plates
-from numpyro_yoaso.guides.structure import DiscreteSite, Group, find_groups
+from numpyro_yoaso.guides.structure import Group, find_groups
 from numpyro_yoaso.model.description import Description
 from numpyro_yoaso.model.runs import ModelRun
 from numpyro_yoaso.model.sites import effective_mask, log_prob, sample_sites, scaled
+
+
+def turned(angle: Any, by: Any) -> jax.Array:
+    return (angle + by + jnp.pi) % (2 * jnp.pi) - jnp.pi
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Reading:
     Attributes:
         groups: The discrete sites, by which of them interact.
         padded: The continuous latents with masked entries that nothing uses.
+        turns: By circular latent, the angle that an unconstrained 0 stands for, if not 0. The cut
+            in its circle lies opposite.
     """
 
     run: ModelRun
@@ -36,27 +43,36 @@ class Reading:
     gaussian: Gaussian
     groups: tuple[Group, ...] = ()
     padded: tuple[str, ...] = ()
+    turns: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, run: ModelRun, description: Description, gaussian: Gaussian) -> "Reading":
         masked = [name for name, site in gaussian.sites.items() if site.is_masked]
-        discrete, mutable = description.of_kind("discrete"), description.names_of("mutable")
-        if not (masked or discrete or mutable):
-            return cls(run, description, gaussian)
-        # At random values, since equal ones such as zeros would hide a dependence.
-        with jax.ensure_compile_time_eval(), handlers.block(), numpyro.validation_enabled(False):
-            trace = run.trace_with(init_to_uniform)
-            inputs = {
-                name: site["value"]
-                for name, site in trace.items()
-                if site["type"] != "deterministic" and not site.get("is_observed")
-            }
-            fixed = run.but(fixed=inputs)
-            padded = tuple(name for name in masked if fixed.ignores_masked_entries(trace[name]))
-            sites = [DiscreteSite.of(trace[name]) for name in discrete]
-            groups = find_groups(sites, trace, fixed) if sites else ()
-        run = run.but(fixed={name: inputs[name] for name in mutable})
-        return cls(run, description, gaussian, groups, padded)
+        mutable, padded = description.names_of("mutable"), ()
+        with handlers.block(), numpyro.validation_enabled(False):
+            if masked or mutable:
+                with jax.ensure_compile_time_eval():
+                    # At random values, since equal ones such as zeros would hide a dependence.
+                    trace = run.trace_with(init_to_uniform)
+                    inputs = {
+                        name: site["value"]
+                        for name, site in trace.items()
+                        if site["type"] != "deterministic" and not site.get("is_observed")
+                    }
+                    fixed = run.but(fixed=inputs)
+                    padded = tuple(n for n in masked if fixed.ignores_masked_entries(trace[n]))  # type: ignore[assignment]
+                run = run.but(fixed={name: inputs[name] for name in mutable})
+            if not description.of_kind("discrete"):
+                return cls(run, description, gaussian, (), padded)
+            sites = discrete_sites(run, description)
+
+            def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
+                free = {name: jnp.zeros(site.free_shape) for name, site in gaussian.sites.items()}
+                return run.densities({s.name: s.value(indices[s.name]) for s in sites}, free)
+
+            return cls(
+                run, description, gaussian, find_groups(sites, description, densities), padded
+            )
 
     @property
     def runs_model(self) -> bool:
@@ -74,6 +90,22 @@ class Reading:
         runs = (group.num_runs if group.is_exact else MAX_FLIPS for group in self.groups)
         return (self.description.num_values + 1) * (1 + sum(runs))
 
+    @property
+    def angles(self) -> list[str]:
+        """The circular latents."""
+        sites = self.gaussian.sites.items()
+        return [name for name, site in sites if site.is_on(constraints.circular)]
+
+    def with_turns(self, params: dict[str, Any], declare: bool = False) -> "Reading":
+        """With the turns among `params`. If declared, an optimizer carries them along."""
+        names = {name: f"{name}_{self.gaussian.prefix}_transport_turn" for name in self.angles}
+        turns = {
+            name: jax.lax.stop_gradient(numpyro.param(key, params[key]) if declare else params[key])
+            for name, key in names.items()
+            if key in params
+        }
+        return dataclasses.replace(self, turns=turns)
+
     def _given(self, run: ModelRun, free: dict[str, Any]) -> tuple[dict, DiscreteDraw]:
         """A trace at these continuous latents, and the discrete ones' posterior given them."""
         sites = {site.name: site for group in self.groups for site in group.sites}
@@ -85,7 +117,9 @@ class Reading:
         def values(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
             return {name: site.value(indices[name]) for name, site in sites.items()}
 
-        trace = run.trace(values(stand_ins), free)
+        angles = {name: self._volume(name, None, free[name])[0] for name in self.turns}
+        others = {name: value for name, value in free.items() if name not in angles}
+        trace = run.trace(values(stand_ins) | angles, others)
         continuous = {name: trace[name]["value"] for name in free}
         return trace, DiscreteDraw(
             lambda indices: run.densities(continuous | values(indices)),
@@ -101,7 +135,9 @@ class Reading:
         value = transform(free)
         volume = transform.log_abs_det_jacobian(free, value)
         volume = sum_rightmost(volume, jnp.ndim(volume) - jnp.ndim(value) + site.event_dim)
-        if name in self.padded:
+        if name in self.turns:
+            value = turned(value, self.turns[name])
+        if name in self.padded and fn is not None:
             # Unused entries have no density, and would spread for ever. This gives them one.
             standard = sum_rightmost(dist.Normal().log_prob(free), site.free_event_dim)
             volume = jnp.where(effective_mask(fn), volume, standard)

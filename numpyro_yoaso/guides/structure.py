@@ -1,22 +1,23 @@
 """Which discrete sites can be summed over exactly, and along which independent rows."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
-from numpyro.ops.provenance import eval_provenance
 
-from numpyro_yoaso.model.runs import ModelRun
-from numpyro_yoaso.model.sites import base_distribution, binary, is_one_hot, subsampled_plates
+from numpyro_yoaso.core import markov
+from numpyro_yoaso.core.chunks import map_in_chunks
+from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.guides.categories import DiscreteSite
+from numpyro_yoaso.model.dependence import Rows, depends, follow_rows
+from numpyro_yoaso.model.description import Description
 
 # An exact sum is used if it takes few model runs, or if all the runs together are small.
-_FEW_RUNS, _MOST_RUNS, _SMALL_WORK = 64, 2**14, 2**19
+_FEW_RUNS, _MOST_RUNS, _SMALL_WORK, _MOST_STATES = 64, 2**14, 2**19, 32
 
 Axes = tuple[int, ...]
 # From the discrete sites' category indices to each site's scaled log density.
@@ -24,49 +25,18 @@ Densities = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class DiscreteSite:
-    """A latent with `size` categories, and one category index for each entry of `shape`."""
-
-    name: str
-    shape: tuple[int, ...]
-    size: int
-    lowest: int | None  # the value of category 0; None for one-hot values
-    dtype: Any
-
-    @classmethod
-    def of(cls, site: dict) -> "DiscreteSite":
-        name, value, fn = site["name"], site["value"], base_distribution(site["fn"])
-        support, shape, dtype = fn.support, jnp.shape(value), jnp.result_type(value)
-        if is_one_hot(support):
-            return cls(name, shape[:-1], shape[-1], None, dtype)
-        if isinstance(support, type(constraints.boolean) | type(binary)):
-            return cls(name, shape, 2, 0, dtype)
-        if isinstance(support, constraints.integer_interval):
-            lowest, highest = int(np.min(support.lower_bound)), int(np.max(support.upper_bound))
-            return cls(name, shape, highest - lowest + 1, lowest, dtype)
-        raise ValueError(
-            f"Latent site {name!r} is {type(fn).__name__}, whose values are unbounded or cannot be "
-            "listed, so no guide can be built for it. If it is data, pass the data. Otherwise "
-            "truncate it to a Categorical, sum it out, or write a guide and use Score_ELBO."
-        )
-
-    def value(self, index: jax.Array) -> jax.Array:
-        if self.lowest is None:
-            return jax.nn.one_hot(index, self.size, dtype=self.dtype)
-        return (index + self.lowest).astype(self.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
 class Group:
     """Discrete sites that interact, and the factors (sites' log densities) that depend on them.
 
-    If `is_exact`, each factor's `axes` run over rows that are independent of one another.
+    If `is_exact`, each factor's `axes` run over rows that are independent of one another. If
+    `is_chain` too, the first of them is time, along which each row depends on the one before.
     """
 
     sites: tuple[DiscreteSite, ...]
     factors: tuple[str, ...]
     is_exact: bool = False
     axes: tuple[Axes, ...] = ()
+    is_chain: bool = False
 
     def resized(self, indices: dict[str, Any]) -> "Group":
         """For sites of the shapes of `indices`."""
@@ -87,14 +57,22 @@ class Group:
         return [s.size for s in self.sites for _ in range(math.prod(s.shape) // self.num_rows)]
 
     @property
+    def num_combinations(self) -> int:
+        return math.prod(self.row_sizes)
+
+    @property
     def num_runs(self) -> int:
         """How many runs of the model an exact sum takes."""
-        return math.prod(self.row_sizes)
+        return self.num_combinations ** (1 + self.is_chain)
 
     @property
     def summary(self) -> str:
         names = ", ".join(site.name for site in self.sites)
-        return f"{names} summed out" if self.is_exact else f"{names} mean-field"
+        return (
+            f"{names} summed out{' as a chain' * self.is_chain}"
+            if self.is_exact
+            else f"{names} mean-field"
+        )
 
     def to_rows(self, name: str, array: Any) -> jax.Array:
         axes = self.axes_of(name)
@@ -116,95 +94,93 @@ class Group:
         parts = zip(self.sites, jnp.split(digits, ends[:-1], axis=1), strict=True)
         return {site.name: self.from_rows(site.name, part, site.shape) for site, part in parts}
 
-    def row_costs(self, densities: dict[str, jax.Array]) -> jax.Array:
-        return sum(self.to_rows(name, densities[name]).sum(1) for name in self.factors)  # type: ignore[return-value]
+    def tables(self, densities: Densities, runs_at_once: int) -> dict[str, jax.Array]:
+        """Each factor's log density by (time, previous combination, combination, row).
+
+        `densities` takes this group's indices. Without a chain, the first two axes have length 1.
+        """
+        count, first = self.num_combinations, self.sites[0]
+        length = first.shape[self.axes_of(first.name)[0]] if self.is_chain else 1
+        is_even = (np.arange(length) % 2 == 0)[:, None]
+
+        def costs(run: jax.Array) -> dict[str, jax.Array]:
+            # Alternating between two combinations shows every time each pair, in one order.
+            by_time = jnp.where(is_even, run % count, run // count)
+            rows = jnp.broadcast_to(by_time, (length, self.num_rows // length))
+            found = densities(self.indices(rows if self.is_chain else run))
+            return {name: self.to_rows(name, found[name]).sum(1) for name in self.factors}
+
+        def arrange(table: jax.Array) -> jax.Array:
+            table = table.reshape(-1, count, length, self.num_rows // length)
+            if self.is_chain:
+                table = markov.possible(jnp.where(is_even, table, table.swapaxes(0, 1)))
+            return jnp.moveaxis(table, 2, 0)
+
+        return jax.tree.map(arrange, map_in_chunks(costs, jnp.arange(self.num_runs), runs_at_once))
 
 
-def find_groups(sites: list[DiscreteSite], trace: dict, run: ModelRun) -> tuple[Group, ...]:
+def find_groups(
+    sites: list[DiscreteSite], description: Description, densities: Densities
+) -> tuple[Group, ...]:
     """Split the sites into groups that share no factor, each with its best way to be summed."""
-
-    def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return run.densities({site.name: site.value(indices[site.name]) for site in sites})
-
-    zeros = {site.name: jnp.zeros(site.shape, int) for site in sites}
-    causes = eval_provenance(lambda **indices: densities(indices), **zeros)
+    zeros = {site.name: jax.ShapeDtypeStruct(site.shape, jnp.result_type(int)) for site in sites}
+    traced, shapes = jax.make_jaxpr(lambda indices: densities(indices), return_shape=True)(zeros)
+    inputs, outputs = sorted(zeros), sorted(shapes)
+    found = sources(traced.jaxpr, [frozenset({name}) for name in inputs])
+    causes = dict(zip(outputs, found, strict=True))
     causes |= {name: causes[name] | {name} for name in zeros}
     components: list[set[str]] = []
     for cause in filter(None, causes.values()):
         joined = set(cause).union(*(c for c in components if c & cause))
         components = [*(c for c in components if not c & cause), joined]
-    shapes = {name: density.shape for name, density in jax.eval_shape(densities, zeros).items()}
+
+    def follow(axes: dict[str, int]) -> dict[str, Any]:
+        states = [Rows(axes[name]) if name in axes else None for name in inputs]
+        return dict(zip(outputs, follow_rows(traced.jaxpr, states), strict=True))
+
     groups = []
     for names in components:
-        factors = tuple(name for name in shapes if causes[name] & names)
+        factors = tuple(name for name in description.sites if causes[name] & names)
         group = Group(tuple(site for site in sites if site.name in names), factors)
-        exact = (
-            candidate
-            for candidate in _candidates(group, trace, shapes)
-            if _is_affordable(candidate, shapes)
-            and _rows_are_independent(candidate, sites, densities)
-        )
-        groups.append(next(exact, group))
+        exact = _along_rows(group, description, follow)
+        work = sum(shapes[name].size for name in factors)
+        groups.append(exact if exact and _is_affordable(exact, work) else group)
     return tuple(groups)
 
 
-def _candidates(group: Group, trace: dict, shapes: dict) -> Iterator[Group]:
-    """Rows along the shared plates, or along an axis that has no plate, or one row for all."""
-
-    def along(axes: list[Axes]) -> Group:
-        return dataclasses.replace(group, is_exact=True, axes=tuple(axes))
-
-    frames = [{f.name: f.dim for f in trace[name]["cond_indep_stack"]} for name in group.factors]
-    ranks = [len(shapes[name]) for name in group.factors]
-    shared = sorted(set.intersection(*map(set, frames)))
+def _along_rows(group: Group, description: Description, follow: Callable) -> Group | None:
+    """With every axis along which its rows provably stay apart, or form a chain."""
+    first, described = group.sites[0], description.sites
+    found: list[tuple[bool, list[int]]] = []
+    plates = set()
+    for axis, size in enumerate(first.shape[: len(described[first.name].batch_shape)]):
+        plate = described[first.name].plate_at(axis)
+        starts = {site.name: described[site.name].axis_of(plate, size) for site in group.sites}
+        starts[first.name] = axis
+        if None in starts.values():
+            continue
+        # A uniform prior does not depend on its own site, but has its rows.
+        own = {name: Rows(at) for name, at in starts.items()}
+        states = follow(starts)
+        rows = [states[name] if depends(states[name]) else own.get(name) for name in group.factors]
+        is_apart = all(isinstance(state, Rows) for state in rows)
+        if is_apart and all(rows[group.factors.index(n)].axis == at for n, at in starts.items()):
+            found.append((any(state.lag for state in rows), [state.axis for state in rows]))
+            plates.add(plate)
+    chains = [each for each in found if each[0]][:1]
+    kept = chains + [each for each in found if not each[0]]
     # A conditional on a minibatch is right only for latents that belong to its rows.
-    subsampled = subsampled_plates(trace).keys() & set().union(*frames)
-    for count in range(len(shared), 0, -1):
-        for plates in itertools.combinations(shared, count):
-            if subsampled <= set(plates):
-                yield along(
-                    [tuple(r + f[p] for p in plates) for f, r in zip(frames, ranks, strict=True)]
-                )
-    if not subsampled:
-        for size in shapes[group.sites[0].name]:
-            if all(size in shapes[name] for name in group.factors):
-                yield along([(shapes[name].index(size),) for name in group.factors])
-        yield along([() for _ in group.factors])
+    frames = (frame for name in group.factors for frame in described[name].frames)
+    if any(frame.batch < frame.size and frame.name not in plates for frame in frames):
+        return None
+    axes = tuple(tuple(at[i] for _, at in kept) for i in range(len(group.factors)))
+    return dataclasses.replace(group, is_exact=True, axes=axes, is_chain=bool(chains))
 
 
-def _is_affordable(group: Group, shapes: dict) -> bool:
+def _is_affordable(group: Group, work: int) -> bool:
     sizes = group.row_sizes
     if sum(size > 1 for size in sizes) > _MOST_RUNS.bit_length():
         return False
-    runs, work = math.prod(sizes), sum(math.prod(shapes[name]) for name in group.factors)
-    return runs <= max(_FEW_RUNS, 2 * sum(sizes)) or (
-        runs <= _MOST_RUNS and runs * work <= _SMALL_WORK
-    )
-
-
-def _rows_are_independent(group: Group, sites: list[DiscreteSite], densities: Densities) -> bool:
-    """Change some rows and see that the others' costs stay. A plate's word is not enough.
-
-    The rows are split by each bit of their number, both ways, which separates every pair.
-    """
-    rng, runs = np.random.default_rng(0), math.prod(group.row_sizes)
-    others: dict[str, Any] = {site.name: np.zeros(site.shape, np.int32) for site in sites}
-
-    def costs(combinations: np.ndarray) -> jax.Array:
-        return group.row_costs(densities(others | group.indices(jnp.asarray(combinations))))
-
-    numbers = np.arange(group.num_rows)
-    bits = (group.num_rows - 1).bit_length()
-    # Few rows make few splits, so those are repeated to meet more combinations.
-    for bit in list(range(bits)) * (1 + 8 // max(bits, 1) if bits < 6 else 1):
-        before = rng.integers(runs, size=group.num_rows)
-        after = (before + rng.integers(1, max(runs, 2), size=group.num_rows)) % runs
-        reference = costs(before)
-        for side in 0, 1:
-            kept = (numbers >> bit) & 1 == side
-            changed = costs(np.where(kept, before, after))
-            stays = jnp.all((changed == reference) | jnp.isnan(reference) | ~kept)
-            # Traced data cannot be checked, and the fallback is right for any model.
-            if isinstance(stays, jax.core.Tracer) or not stays:
-                return False
-    return True
+    runs, plain = group.num_runs, max(_FEW_RUNS, 2 * sum(sizes))
+    is_few = runs <= plain or (group.is_chain and group.num_combinations <= _MOST_STATES)
+    return is_few or (runs <= _MOST_RUNS and runs * work <= _SMALL_WORK)

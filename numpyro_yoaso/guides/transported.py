@@ -15,7 +15,7 @@ _FIELDS = (*Affine._fields, *Transport._fields, "skews")
 
 
 def is_transport_name(name: str) -> bool:
-    return name.endswith(tuple(f"_transport_{field}" for field in _FIELDS))
+    return name.endswith(tuple(f"_transport_{field}" for field in (*_FIELDS, "turn")))
 
 
 class Transported(NamedTuple):
@@ -26,11 +26,13 @@ class Transported(NamedTuple):
             so the guide's locations and scales stay in the latents' units.
         transport: The map from there.
         skews: How much each entry is bent on the way between the two.
+        turns: In a kernel's state, those of the guide's `Reading`.
     """
 
     reference: Affine
     transport: Transport
     skews: Any
+    turns: Any = None
 
     @classmethod
     def among(cls, params: dict, prefix: str, declare: bool = False) -> "Transported | None":
@@ -46,7 +48,8 @@ class Transported(NamedTuple):
 
     def params(self, prefix: str) -> dict[str, Any]:
         arrays = zip(_FIELDS, (*self.reference, *self.transport, self.skews), strict=True)
-        return {f"{prefix}_transport_{field}": array for field, array in arrays}
+        turns = {f"{name}_{prefix}_transport_turn": v for name, v in (self.turns or {}).items()}
+        return {f"{prefix}_transport_{field}": array for field, array in arrays} | turns
 
     def __call__(self, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The latents and the log determinant. Draws lie along the last axis."""

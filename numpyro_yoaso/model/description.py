@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.distributions import biject_to
+from numpyro.distributions import biject_to, constraints
 from numpyro.infer.util import helpful_support_errors
 
 from numpyro_yoaso.model.runs import ModelRun
@@ -42,6 +42,7 @@ class Site:
         free_shape: That of a continuous latent on the unconstrained scale.
         support: A continuous latent's, or None if it holds bounds, which data or latents may set.
         is_masked: Whether an array masks some of its entries.
+        is_flat: Whether its prior is improper.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Site:
     free_shape: tuple[int, ...]
     support: Any
     is_masked: bool
+    is_flat: bool
 
     @property
     def is_local(self) -> bool:
@@ -62,6 +64,21 @@ class Site:
     @property
     def free_event_dim(self) -> int:
         return self.event_dim + len(self.free_shape) - len(self.shape)
+
+    def is_on(self, constraint: constraints.Constraint) -> bool:
+        """Whether each entry has this support."""
+        support = self.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        return support is constraint
+
+    def plate_at(self, axis: int) -> str | None:
+        return next((f.name for f in self.frames if len(self.batch_shape) + f.dim == axis), None)
+
+    def axis_of(self, plate: str | None, size: int) -> int | None:
+        """The batch axis in that plate, or without one the first of that size."""
+        axes = [i for i, length in enumerate(self.batch_shape) if length == size]
+        return next((axis for axis in axes if self.plate_at(axis) == plate), None)
 
     def on(self, rows: dict[str, Any], shape: tuple[int, ...]) -> tuple[int, ...]:
         """`shape`, which starts with the batch axes, on these rows of the plates."""
@@ -161,6 +178,7 @@ def _describe_site(site: dict, sizes: dict[str, int]) -> Site:
         free_shape,
         support,
         is_masked,
+        isinstance(base_distribution(fn), dist.ImproperUniform),
     )
 
 

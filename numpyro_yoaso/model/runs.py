@@ -20,10 +20,10 @@ from numpyro_yoaso.model.sites import (
     is_discrete_latent,
     is_latent,
     log_prob,
+    log_prob_or_impossible,
     observe_numbers,
     sample_sites,
     scaled,
-    start_with,
     use_rows,
 )
 
@@ -71,7 +71,11 @@ class ModelRun:
 
     def trace_with(self, strategy: Callable) -> dict:
         """A run with continuous latents from an init strategy, and the rest from their priors."""
-        return self._trace({}, lambda model: start_with(model, strategy), [])
+        return self.trace_with_values(lambda s: None if is_discrete_latent(s) else strategy(s))
+
+    def trace_with_values(self, value_of: Callable[[dict], Any]) -> dict:
+        """A run in which `value_of` sees each site with its key, and may give it a value."""
+        return self._trace({}, functools.partial(handlers.substitute, substitute_fn=value_of), [])
 
     def trace_at_zero(self) -> dict:
         """A run for its shapes, at latents that cost nothing to trace."""
@@ -86,8 +90,9 @@ class ModelRun:
 
         return self.trace_with(zero)
 
-    def densities(self, values: dict[str, Any]) -> dict[str, jax.Array]:
-        return {s["name"]: scaled(s, log_prob(s)) for s in sample_sites(self.trace(values))}
+    def densities(self, values: dict[str, Any], unconstrained: Any = None) -> dict[str, jax.Array]:
+        sites = sample_sites(self.trace(values, unconstrained))
+        return {site["name"]: scaled(site, log_prob_or_impossible(site)) for site in sites}
 
     def ignores_masked_entries(self, site: dict) -> bool:
         """Whether a latent has masked entries that nothing uses, as with `obs_mask`."""

@@ -63,6 +63,15 @@ def log_prob(site: dict) -> jax.Array:
     return site["fn"].log_prob(site["value"])
 
 
+def log_prob_or_impossible(site: dict) -> jax.Array:
+    """`log_prob` in its full shape, and -inf where a discrete latent is outside its bounds."""
+    density, support = log_prob(site), base_distribution(site["fn"]).support
+    if is_latent(site) and isinstance(support, dist.constraints.integer_interval):
+        is_inside = site["fn"].support(site["value"]) | ~jnp.asarray(effective_mask(site["fn"]))
+        density = jnp.where(is_inside, density, -jnp.inf)
+    return jnp.broadcast_to(density, batch_shape(site))
+
+
 def scaled(site: dict, values: jax.Array | float) -> jax.Array:
     """`values` times the site's scale, from subsampling or `handlers.scale`."""
     return jnp.asarray(values if site["scale"] is None else site["scale"] * values)
@@ -97,10 +106,3 @@ class observe_numbers(handlers.Messenger):
     def postprocess_message(self, msg: dict) -> None:
         if msg["type"] == "deterministic":
             msg["value"] = numbers_of(msg["value"])
-
-
-def start_with(model: Callable, strategy: Callable) -> Callable:
-    """`model` with its continuous latents from an init strategy, and the rest from their priors."""
-    return handlers.substitute(
-        model, substitute_fn=lambda site: None if is_discrete_latent(site) else strategy(site)
-    )

@@ -47,7 +47,7 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
         elif operation == "cumsum" and not equation.params["reverse"]:
             name = max(labels[0], key=sizes.__getitem__)
             shape, axis = sites[name].full_shape, equation.params["axis"]
-            if _is_real(sites[name]) and len(shape) == equation.invars[0].aval.ndim:  # type: ignore[attr-defined]
+            if sites[name].is_on(constraints.real) and len(shape) == equation.invars[0].aval.ndim:  # type: ignore[attr-defined]
                 walks[name] = axis
 
     names = sorted(sites)
@@ -61,17 +61,12 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
 
     chosen: list[str] = []
     largest = max(sizes.values())
-    for name in sorted(sites, key=lambda name: (sizes[name], _is_real(sites[name]))):
-        is_real = _is_real(sites[name])
-        is_candidate = not is_real or (name in scales and sizes[name] <= min(4, largest))
+    for name in sorted(sites, key=lambda name: (sizes[name], sites[name].is_on(constraints.real))):
+        is_real = sites[name].is_on(constraints.real)
+        is_candidate = not (is_real or sites[name].is_on(constraints.circular)) or (
+            name in scales and sizes[name] <= min(4, largest)
+        )
         if is_candidate and sum(sizes[n] for n in (*chosen, name)) <= MOST_HYPERPARAMETERS:
             chosen.append(name)
     hyperparameters = tuple(name for name in sites if name in chosen)
     return Structure(hyperparameters, {n: axis for n, axis in walks.items() if n not in chosen})
-
-
-def _is_real(site: Site) -> bool:
-    support = site.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support is constraints.real

@@ -9,12 +9,20 @@ import numpyro.distributions as dist
 from jax.lax import stop_gradient
 from numpyro import handlers
 from numpyro.infer import ELBO
-from numpyro.ops.provenance import eval_provenance
 from numpyro.util import check_model_guide_match
 
 from numpyro_yoaso.core import chunks
+from numpyro_yoaso.core.jaxprs import sources
 from numpyro_yoaso.core.options import check_count, check_flags
-from numpyro_yoaso.model.sites import base_distribution, is_latent, log_prob, sample_sites, scaled
+from numpyro_yoaso.model.dependence import Rows, follow_rows
+from numpyro_yoaso.model.sites import (
+    base_distribution,
+    batch_shape,
+    is_latent,
+    log_prob,
+    sample_sites,
+    scaled,
+)
 
 
 class _hold_draws(handlers.Messenger):
@@ -39,22 +47,37 @@ def _plates(site: dict) -> set:
     return set(site["cond_indep_stack"])
 
 
-def _influence(target: dict, sites: list[dict], causes: list[frozenset], guide_trace: dict) -> list:
+def _plates_kept(terms: Callable, values: dict, sites: list[dict], guide_trace: dict) -> list[dict]:
+    """For each site's term: by draw that it depends on, the plates within which it provably does."""
+    jaxpr, names = jax.make_jaxpr(terms)(values).jaxpr, sorted(values)
+    causes = sources(jaxpr, [frozenset({name}) for name in names])
+    kept: list[dict] = [{name: set() for name in cause} for cause in causes]
+    for name in names:
+        for frame in _plates(draw := guide_trace[name]):
+            axis = len(batch_shape(draw)) + frame.dim
+            states = follow_rows(jaxpr, [Rows(axis) if n == name else None for n in names])
+            for site, state, term, found in zip(sites, states, jaxpr.outvars, kept, strict=True):
+                if frame in _plates(site) and state == Rows(term.aval.ndim + frame.dim):
+                    found[name].add(frame)
+    return kept
+
+
+def _influence(target: dict, sites: list[dict], kept: list[dict], guide_trace: dict) -> list:
     """For each site's term, the plates within which `target` affects it; None if it does not.
 
     A term depends on `target` also through the later draws that `target` steers.
     """
     reach = {target["name"]: _plates(target)}
 
-    def within(site: dict, cause: frozenset) -> set | None:
-        paths = [reach[name] for name in cause if name in reach]
+    def within(site: dict, causes: dict) -> set | None:
+        paths = [reach[name] & plates for name, plates in causes.items() if name in reach]
         return _plates(site).intersection(*paths) if paths else None
 
-    for site, cause in zip(sites, causes, strict=True):
+    for site, causes in zip(sites, kept, strict=True):
         is_draw = guide_trace.get(site["name"]) is site and is_latent(site)
-        if is_draw and (plates := within(site, cause)) is not None:
+        if is_draw and site is not target and (plates := within(site, causes)) is not None:
             reach[site["name"]] = plates
-    return [within(site, cause) for site, cause in zip(sites, causes, strict=True)]
+    return [within(site, causes) for site, causes in zip(sites, kept, strict=True)]
 
 
 def _sum_outside(cost: jax.Array, plates: set) -> jax.Array:
@@ -76,7 +99,7 @@ class Score_ELBO(ELBO):
     Args:
         num_particles: Draws in each estimate.
         rao_blackwell: Count as a site's cost only the terms that depend on it, element by element
-            within its plates. Otherwise the cost is the whole ELBO.
+            within plates whose rows provably do not interact. Otherwise the cost is the whole ELBO.
         baseline: Subtract the mean cost of the other particles, if there are any.
         pathwise: Differentiate through the sites that allow it, and score only the rest.
     """
@@ -168,7 +191,9 @@ class Score_ELBO(ELBO):
         costs = dict.fromkeys(scored, elbo)
         if self.rao_blackwell and scored:
             values = {name: site["value"] for name, site in guide_trace.items() if _is_random(site)}
-            causes = eval_provenance(lambda **values: self._terms(*run(values)), **values)
+            causes = _plates_kept(
+                lambda values: self._terms(*run(values)), values, sites, guide_trace
+            )
             for name, target in scored.items():
                 affected = zip(terms, _influence(target, sites, causes, guide_trace), strict=True)
                 sums = (

@@ -44,6 +44,7 @@ class Loss:
     chunk_size: int
     forward_mode: bool
     path_derivative: bool
+    frozen: Any = None  # which entries get no gradient
 
     @full_precision()
     def stage_step(self, draws: Draws, needs_variance: bool, state: State) -> Staged:
@@ -79,6 +80,8 @@ class Loss:
         rows: dict[str, jax.Array] | None = None,
     ) -> tuple[jax.Array, Any]:
         args, kwargs = self.args, self.kwargs
+        if self.frozen is not None and self.frozen.any():
+            x = jnp.where(self.frozen, jax.lax.stop_gradient(x), x)
         params = self.constrain(self.layout.unflatten(x))
         model, guide, loss = self.model, self.guide, copy.copy(self.loss)
         if is_plain_mean(loss):

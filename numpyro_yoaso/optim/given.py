@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from numpyro_yoaso.core.layout import Layout
 from numpyro_yoaso.core.objective import Evaluation, Optimizer, parts
-from numpyro_yoaso.core.staging import Staged, stage
+from numpyro_yoaso.core.staging import Compiler, Staged, stage
+
+_TRIAL_STEPS = 64
 
 
 @parts("_init", "_position", "_place", "_update")
@@ -62,6 +64,17 @@ class GivenOptimizer(Optimizer):
 
     def place(self, state: Any, x: jax.Array) -> Any:
         return self._place(state, x)
+
+    def frozen(self, call: Compiler, layout: Layout) -> Any:
+        moves = call(GivenOptimizer._moves, self, jnp.zeros(layout.size, layout.dtype), work=0)
+        # If nothing moves, a schedule has not begun yet.
+        return ~moves & moves.any()
+
+    def _moves(self, x: jax.Array) -> jax.Array:
+        def push(_: int, state: Any) -> Any:
+            return self._update(state, x.sum(), x + 1)
+
+        return self.position(jax.lax.fori_loop(0, _TRIAL_STEPS, push, self.init(x))) != x
 
     def advance(self, state: Any, here: Evaluation, gain: jax.Array) -> tuple[Any, jax.Array]:
         x = self.position(state)

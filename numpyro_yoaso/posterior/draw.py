@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 
 from numpyro_yoaso.core.chunks import block_sums
 from numpyro_yoaso.core.keys import ordinary_key
+from numpyro_yoaso.guides.reading import turned
 from numpyro_yoaso.model.sites import base_distribution, batch_shape, effective_mask
 from numpyro_yoaso.posterior import sites
 from numpyro_yoaso.posterior.batches import keys_of
@@ -59,6 +61,14 @@ class Draw:
     def _trace_given(self, discrete: dict[str, jax.Array]) -> dict:
         return self.fitted.trace_model(self.model_key, {**self.guided, **discrete})
 
+    def unconstrained(self, name: str) -> jax.Array:
+        """A continuous latent on the scale that the guide and the chains work on."""
+        site, reading = self.model_trace[name], getattr(self.fitted.guide, "reading", None)
+        value = jnp.asarray(site["value"])
+        if reading and name in (turns := reading.with_turns(self.fitted.params).turns):
+            value = turned(value, -turns[name])
+        return dist.biject_to(site["fn"].support).inv(value)
+
     @cached_property
     def _common_scale(self) -> Any:
         """A scale on the whole guide, such as 1/N, sets the units of the loss and nothing else."""
@@ -99,14 +109,16 @@ class Draw:
     def log_likelihood(self) -> dict[str, jax.Array]:
         """The log density of each unmasked observation."""
         summed = self._summation.log_likelihood(self._enumerated) if self.roles.enumerated else {}
-        for group in self.roles.exact_groups:
-            summed |= summed_log_likelihood(group, self.roles, self._trace_given)
-        return {
-            name: observation.unmasked(
-                summed[name] if name in summed else sites.log_prob(self.model_trace[name])
-            )
-            for name, observation in self.roles.observations.items()
-        }
+        roles, trace = self.roles, self.model_trace
+        for name in summed:
+            summed[name] += sum(sites.log_prob(trace[term]) for term in roles.terms[name][1:])
+        batches = {name: site.shape[: site.batch_ndim] for name, site in roles.observations.items()}
+        for group in roles.exact_groups:
+            shapes = {s.name: roles.variables[s.name].shape[: len(s.shape)] for s in group.sites}
+            whole = group.resized({name: np.broadcast_to(0, s) for name, s in shapes.items()})
+            summed |= summed_log_likelihood(whole, batches, roles.terms, self._trace_given)
+        plain = {n: sum(sites.log_prob(trace[term]) for term in roles.terms[n]) for n in batches}
+        return {n: site.unmasked((plain | summed)[n]) for n, site in roles.observations.items()}
 
 
 def variable_values(trace: dict, roles: Roles) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Forward-backward for a hidden Markov chain in a `scan`, where `infer_discrete` fails."""
+"""The factors of a hidden Markov chain in a `scan`, where `infer_discrete` fails."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -7,15 +7,12 @@ from typing import Any
 import funsor
 import jax
 import jax.numpy as jnp
-from jax.nn import logsumexp
 from numpyro.primitives import Messenger
 
+from numpyro_yoaso.core import markov
 from numpyro_yoaso.core.compat import FIRST_STEP_PREFIX, is_time_dimension
 from numpyro_yoaso.posterior.enumeration import Enumeration, plate_dims
 from numpyro_yoaso.posterior.roles import Roles
-
-# Stands for log 0, so that a term can be taken out of a sum again.
-IMPOSSIBLE = -1e4
 
 UNSUPPORTED = (
     "Enumeration in a scan is supported for one enumerated site, in a forward scan with "
@@ -60,7 +57,7 @@ class MarkovChain(Enumeration):
             array = funsor.to_data(factor, {name: dims[name] for name in factor.inputs})
             array = jnp.expand_dims(array, range(nesting + 3 - array.ndim))
             shape = (len(array), num_states, num_states, *array.shape[3:])
-            return jnp.broadcast_to(jnp.where(jnp.isneginf(array), IMPOSSIBLE, array), shape)
+            return jnp.broadcast_to(markov.possible(array), shape)
 
         terms = {}
         for name, factor in factors.items():
@@ -80,40 +77,17 @@ class MarkovChain(Enumeration):
         shared = tuple(axis for axis in range(3, len(chains)) if chains[axis] == 1)
         return sum(term.sum(shared, keepdims=True) for term in self._terms.values())  # type: ignore[return-value]
 
-    @cached_property
-    def _after(self) -> jax.Array:
-        """The log density of all later steps given each state, up to a constant."""
-        return _messages(self._steps.swapaxes(1, 2), reverse=True)
-
     def sample(self, rng_key: jax.Array) -> dict[str, jax.Array]:
-        def advance(previous: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
-            logits, key = step
-            row = jnp.take_along_axis(logits, previous[None, None], axis=0)[0]
-            state = jax.random.categorical(key, row, axis=0)
-            return state, state
-
-        logits = self._steps + self._after[:, None]
-        keys = jax.random.split(rng_key, len(logits))
-        _, states = jax.lax.scan(advance, jnp.zeros(logits.shape[3:], int), (logits, keys))
+        levels = jax.random.uniform(rng_key, (len(self._steps), *self._steps.shape[3:]))
+        states, _ = markov.draw_path(self._steps, levels)
         return {self.state: states.reshape(self.roles.variables[self.state].shape)}
 
     def log_likelihood(self, drawn: dict[str, jax.Array]) -> dict[str, jax.Array]:
         """The density of each observation given all the others, with the chain summed out."""
-        before = _messages(self._steps, reverse=False)
-        joint = before[:, :, None] + self._steps + self._after[:, None]
         return {
-            name: (logsumexp(joint, (1, 2)) - logsumexp(joint - self._terms[name], (1, 2))).reshape(
+            name: markov.left_out(self._steps, self._terms[name]).reshape(
                 observation.shape[: observation.batch_ndim]
             )
             for name, observation in self.roles.observations.items()
             if name in self._terms
         }
-
-
-def _messages(steps: jax.Array, reverse: bool) -> jax.Array:
-    """The normalized log message that arrives at each step, from axis 1 of `steps` to axis 2."""
-
-    def advance(message: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jax.nn.log_softmax(logsumexp(message[:, None] + step, 0), axis=0), message
-
-    return jax.lax.scan(advance, jnp.zeros_like(steps[0, 0]), steps, reverse=reverse)[1]

@@ -1,7 +1,9 @@
 """What each site of a fitted model is, learned from one run."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -13,11 +15,11 @@ from numpyro_yoaso.core.jaxprs import sources
 from numpyro_yoaso.core.staging import Staged, shapes_of, stage
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.structure import Group
-from numpyro_yoaso.model.arguments import is_array
-from numpyro_yoaso.model.sites import base_distribution, is_discrete_latent
+from numpyro_yoaso.model.sites import base_distribution, effective_mask, is_discrete_latent
 from numpyro_yoaso.posterior import sites
 from numpyro_yoaso.posterior.batches import SEED, keys_of
 from numpyro_yoaso.posterior.checks import check_sites
+from numpyro_yoaso.posterior.factors import Factors, assign_factors, is_factor
 from numpyro_yoaso.posterior.fitted import Fitted
 
 
@@ -28,6 +30,8 @@ class Roles:
     Attributes:
         variables: The latent and deterministic sites.
         observations: The sites that hold data.
+        terms: For each of those, the sites that add up to its rows' log likelihood.
+        unclear_factors: Those that may or may not belong among them.
         continuous: The names of the continuous latents.
         guided_discrete: The discrete latents that the guide draws.
         enumerated: The discrete latents that the guide leaves to be summed out.
@@ -43,6 +47,8 @@ class Roles:
 
     variables: dict[str, sites.Variable]
     observations: dict[str, sites.Observation]
+    terms: dict[str, list[str]]
+    unclear_factors: tuple[str, ...]
     continuous: tuple[str, ...]
     guided_discrete: tuple[str, ...]
     enumerated: tuple[str, ...]
@@ -64,14 +70,16 @@ def guided_values(guide_trace: dict) -> dict[str, Any]:
     return {name: site["value"] for name, site in sites.latent_sites(guide_trace).items()}
 
 
-def find_roles(fitted: Fitted) -> Roles:
+def find_roles(fitted: Fitted, factors: Factors | None = None) -> Roles:
     """Run the guide and the model once, and refuse data that do not belong to the fit."""
     found = []
 
     def run(seed: jax.Array) -> dict:
         guide_key, model_key = keys_of(seed, 2)
         guide_trace = fitted.trace_guide(guide_key)
-        roles = _read_traces(fitted.trace_model(model_key, guided_values(guide_trace)), guide_trace)
+        roles = _read_traces(
+            fitted.trace_model(model_key, guided_values(guide_trace)), guide_trace, factors or {}
+        )
         arrays = {(name, "point"): guide_trace[name]["value"] for name in roles.point_masses}
         for name, observation in roles.observations.items():
             arrays |= {(name, "value"): observation.value, (name, "kept"): observation.kept}
@@ -107,7 +115,7 @@ def find_roles(fitted: Fitted) -> Roles:
     )
 
 
-def _read_traces(model_trace: dict, guide_trace: dict) -> Roles:
+def _read_traces(model_trace: dict, guide_trace: dict, factors: Factors) -> Roles:
     samples, latents = sites.samples_by_name(model_trace), sites.latent_sites(model_trace)
     guided = sites.latent_sites(guide_trace)
     enumerated = tuple(n for n, site in latents.items() if n not in guided and _is_summed(site))
@@ -115,18 +123,27 @@ def _read_traces(model_trace: dict, guide_trace: dict) -> Roles:
 
     discrete = [name for name, site in latents.items() if is_discrete_latent(site)]
     continuous = tuple(name for name in latents if name not in discrete)
-    observations = {
-        name: sites.describe_observation(site)
-        for name, site in samples.items()
-        if site["is_observed"]
-    }
+    owners, unclear = assign_factors(model_trace, factors)
+    observations, terms = {}, {}
+    for name, site in samples.items():
+        if name in owners or (site["is_observed"] and not is_factor(site)):
+            terms[name] = [*dict.fromkeys([name, *owners.get(name, ())])]
+            found = sites.describe_observation(site)
+            # A censored row is masked in its site, and counts through a factor.
+            masks = (effective_mask(samples[term]["fn"]) for term in terms[name])
+            observations[name] = dataclasses.replace(
+                found, kept=functools.reduce(operator.or_, masks)
+            )
     return Roles(
         variables={
             name: sites.describe_variable(site)
             for name, site in model_trace.items()
-            if name in latents or (site["type"] == "deterministic" and _is_numeric(site["value"]))
+            if name in latents
+            or (site["type"] == "deterministic" and sites.is_numeric(site["value"]))
         },
-        observations={name: found for name, found in observations.items() if found},
+        observations=observations,
+        terms=terms,
+        unclear_factors=tuple(unclear),
         continuous=continuous,
         guided_discrete=tuple(name for name in discrete if name in guided),
         enumerated=enumerated,
@@ -152,10 +169,6 @@ def _is_summed(site: dict) -> bool:
     # NumPyro enumerates inside a scan without being asked.
     is_asked = site["infer"].get("enumerate") == "parallel" or is_in_scan(site)
     return is_asked and site["fn"].has_enumerate_support
-
-
-def _is_numeric(value: Any) -> bool:
-    return is_array(value) or jax.numpy.isscalar(value)
 
 
 def _may_be_point_mass(guide_site: dict, model_site: dict) -> bool:

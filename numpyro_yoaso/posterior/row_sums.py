@@ -5,16 +5,19 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn import logsumexp
 
+from numpyro_yoaso.core import markov
+from numpyro_yoaso.core.chunks import chunk_size_for
 from numpyro_yoaso.guides.structure import Group
-from numpyro_yoaso.posterior import sites
-from numpyro_yoaso.posterior.roles import Roles
+from numpyro_yoaso.model.sites import log_prob_or_impossible
 
 
 def summed_log_likelihood(
-    group: Group, roles: Roles, trace_given: Callable[[dict], dict]
+    group: Group,
+    batches: dict[str, tuple[int, ...]],
+    terms: dict[str, list[str]],
+    trace_given: Callable[[dict], dict],
 ) -> dict[str, jax.Array]:
     """The log density of each observation that has the group's latents to itself.
 
@@ -22,34 +25,33 @@ def summed_log_likelihood(
     estimates fail. Latents that several observations share stay as they were drawn.
 
     Args:
-        group: Discrete sites whose rows are independent.
-        roles: The sites of the model.
+        group: Discrete sites that can be summed out.
+        batches: The shape of each observed site's log density.
+        terms: The sites that add up to it.
         trace_given: Runs the model at these values of the group's sites.
     """
-    shapes = {
-        site.name: roles.variables[site.name].shape[: len(site.shape)] for site in group.sites
+    alone = {
+        name: batch
+        for name, batch in batches.items()
+        if {*terms[name]} & {*group.factors} and math.prod(batch) == group.num_rows
     }
-    group = group.resized({name: np.broadcast_to(0, shape) for name, shape in shapes.items()})
-    batches = {
-        name: observation.shape[: observation.batch_ndim]
-        for name, observation in roles.observations.items()
-        if name in group.factors
-    }
-    alone = {name: batch for name, batch in batches.items() if math.prod(batch) == group.num_rows}
     if not alone:
         return {}
 
-    def row_densities(combination: jax.Array) -> dict[str, jax.Array]:
-        indices = group.indices(combination)
+    def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
         trace = trace_given({site.name: site.value(indices[site.name]) for site in group.sites})
-        return {
-            name: group.to_rows(name, sites.log_prob(trace[name])).sum(1) for name in group.factors
-        }
+        return {name: log_prob_or_impossible(trace[name]) for name in group.factors}
 
-    tables = jax.lax.map(row_densities, jnp.arange(math.prod(group.row_sizes)))
-    summed = {}
+    tables, summed = group.tables(densities, chunk_size_for(group.num_rows)), {}
+    trace = trace_given({})
     for name, batch in alone.items():
-        others = sum(table for other, table in tables.items() if other != name)
-        rows = logsumexp(others + tables[name], 0) - logsumexp(others, 0)
-        summed[name] = group.from_rows(name, rows[:, None], batch)
+        inside = [term for term in terms[name] if term in tables]
+        own = jnp.asarray(sum(tables[term] for term in inside))
+        others = sum(table for other, table in tables.items() if other not in inside)
+        if group.is_chain:
+            rows = markov.left_out(others + own, own)
+        else:
+            rows = logsumexp(others + own, 2) - logsumexp(others, 2)
+        rest = (log_prob_or_impossible(trace[term]) for term in terms[name] if term not in inside)
+        summed[name] = group.from_rows(inside[0], rows.reshape(-1, 1), batch) + sum(rest)
     return summed

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from numpyro_yoaso.core.keys import constant_key
-from numpyro_yoaso.model.sites import base_distribution, batch_shape, effective_mask
+from numpyro_yoaso.model.arguments import is_array
+from numpyro_yoaso.model.sites import batch_shape, effective_mask
 from numpyro_yoaso.model.sites import log_prob as site_log_prob
+from numpyro_yoaso.posterior.factors import is_factor
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,14 @@ class Observation(Variable):
         batch_ndim: How many leading axes count observations.
         kept: Over those axes, which observations are not masked. None if all are kept.
         can_sample: Whether its distribution can be drawn from.
+        is_factor: Whether it is a factor that stands for rows of data, and so has no values.
     """
 
     value: np.ndarray
     batch_ndim: int
     kept: np.ndarray | None
     can_sample: bool
+    is_factor: bool = False
 
     def unmasked(self, array: Any) -> Any:
         """The entries of `array` that are kept; if any is not, along one flattened axis."""
@@ -65,6 +68,10 @@ def replicate(site: dict, rng_key: jax.Array) -> jax.Array:
     return site["fn"].expand(batch_shape(site)).sample(rng_key)
 
 
+def is_numeric(value: Any) -> bool:
+    return is_array(value) or jnp.isscalar(value)
+
+
 def describe_variable(site: dict) -> Variable:
     shape = jnp.shape(site["value"])
     # A deterministic site does not say how many event axes it has: take the fewest that fit.
@@ -72,11 +79,12 @@ def describe_variable(site: dict) -> Variable:
     return Variable(shape, _plate_names(site, shape, list(event_dims)))
 
 
-def describe_observation(site: dict) -> Observation | None:
-    """Describe an observed site, or return None for a factor. Its arrays may still be traced."""
+def describe_observation(site: dict) -> Observation:
+    """Of an observed site or a factor. Its arrays may still be traced."""
     fn, batch = site["fn"], batch_shape(site)
-    if isinstance(base_distribution(fn), dist.Unit):
-        return None
+    if is_factor(site):
+        plates = _plate_names(site, batch, [0])
+        return Observation(batch, plates, np.zeros(()), len(batch), effective_mask(fn), False, True)
     shape = batch + fn.event_shape
     return Observation(
         shape=shape,
@@ -84,11 +92,11 @@ def describe_observation(site: dict) -> Observation | None:
         value=site["value"],
         batch_ndim=len(batch),
         kept=effective_mask(fn),
-        can_sample=_can_sample(site),
+        can_sample=can_sample(site),
     )
 
 
-def _can_sample(site: dict) -> bool:
+def can_sample(site: dict) -> bool:
     try:
         jax.eval_shape(lambda: replicate(site, constant_key()))
     except NotImplementedError:

@@ -65,7 +65,7 @@ class Target:
             raise NotRefinable("the model runs only on a minibatch")
         names = reading.description.names_of("param") + reading.description.names_of("mutable")
         run = reading.run.but(fixed={name: fitted.params[name] for name in names})
-        reading = dataclasses.replace(reading, run=run)
+        reading = dataclasses.replace(reading, run=run).with_turns(fitted.params)
         if not isinstance(guide, AutoMixed):
             return cls(fitted, reading, _stock_map(guide, fitted.params, reading), lambda e: e)
         transform = NoiseTransform(reading.gaussian, fitted.params)

@@ -81,7 +81,7 @@ def test_the_best_mean_field_fit_of_a_centred_hierarchy_is_flagged():
     assert report.khat > 0.7
     assert 0.03 < report.khat_sd < 0.3
     assert "too narrow" in str(report)
-    assert "non-centred" in report.advice[0]
+    assert "refine=True" in report.advice[0]
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.9])

@@ -126,7 +126,9 @@ def test_few_combinations_are_summed_exactly(model):
     ("model", "flips"), [(interacting_in_a_plate, 512), (spike_and_slab, 4), (chain, 512)]
 )
 def test_the_fallback_reaches_the_best_mean_field(model, flips, monkeypatch):
-    monkeypatch.setattr(structure, "_is_affordable", lambda group, _: group.num_rows > 1)
+    monkeypatch.setattr(
+        structure, "_is_affordable", lambda group, _: group.num_rows > 1 and not group.is_chain
+    )
     monkeypatch.setattr(discrete, "MAX_FLIPS", flips)
     values, log_joint = map(np.asarray, enumerate_z(model))
 

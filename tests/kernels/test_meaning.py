@@ -13,7 +13,7 @@ import pytest
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Predictive, Trace_ELBO
-from numpyro.infer.autoguide import AutoDelta
+from numpyro.infer.autoguide import AutoDelta, AutoNormal
 from pytest import approx
 
 import numpyro_yoaso as yo
@@ -130,7 +130,7 @@ def test_vmap_and_grad_over_what_a_kernel_closes_over():
         def model():
             sample("y", dist.Normal(sample("m", dist.Normal(0, sd))), obs=3.0)
 
-        return yo.QMCSVI(model, point).run(KEY, 300).params["at"]
+        return yo.QMCSVI(model, AutoNormal(model)).run(KEY, 300).params["m_auto_loc"]
 
     assert jax.grad(shrunk)(1.0) == approx(1.5, rel=0.02)
 

@@ -1,5 +1,6 @@
-"""Indices past the end of an array, which JAX would clamp or drop without a word."""
+"""Slips in a model that JAX would pass over without a word."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +14,20 @@ from jax.lax import GatherScatterMode
 from numpyro_yoaso.core.jaxprs import called_jaxpr, equations_in, scan_parts
 from numpyro_yoaso.core.staging import Compiler, Staged, stage
 from numpyro_yoaso.model.arguments import named_arrays
-from numpyro_yoaso.model.description import describe, takes_all_rows
+from numpyro_yoaso.model.description import Description, describe, takes_all_rows
 from numpyro_yoaso.model.runs import ModelRun
 from numpyro_yoaso.model.sites import sample_sites
 
 _INDEXING = ("gather", "dynamic_slice", "scatter-add")
+_CODES = "Codes start at 0: subtract 1 from codes that start at 1, or use pandas.factorize."
 _NONE = np.zeros(2, np.int32)
 
 
-def check_model(call: Compiler, run: ModelRun) -> None:
-    """Refuse a model that, on all its rows, indexes past the end of an array."""
-    subsampled = describe(run).subsampled
+def check_model(call: Compiler, run: ModelRun, advice: str = _CODES) -> None:
+    """Refuse a model that, on all its rows, indexes past the end of an array or crosses its rows."""
+    description = describe(run)
+    _check_broadcasting(description)
+    subsampled = description.subsampled
     if subsampled and takes_all_rows(run, subsampled):
         run = run.but(rows={name: np.arange(size) for name, size in subsampled.items()})
 
@@ -45,8 +49,22 @@ def check_model(call: Compiler, run: ModelRun) -> None:
     source = f"Argument {' or '.join(names)}" if names else "An index array in the model"
     raise IndexError(
         f"{source} holds the index {index}, which is out of range for an axis of length {size}. "
-        "Codes start at 0: subtract 1 from codes that start at 1, or use pandas.factorize."
+        + advice
     )
+
+
+def _check_broadcasting(description: Description) -> None:
+    for site in description.of_kind("observed").values():
+        batch, own = site.batch_shape, site.shape[: len(site.shape) - site.event_dim]
+        own = (1,) * (len(batch) - len(own)) + own
+        for i, j in itertools.permutations(range(len(batch)), 2):
+            is_meant = site.plate_at(i) and site.plate_at(j)
+            if own[i] == 1 < batch[i] == own[j] and not is_meant:
+                raise ValueError(
+                    f"Site {site.name!r} has data of shape {site.shape}, which broadcast against "
+                    f"its distribution to {batch}: every row would be compared with every other. "
+                    "Flatten the column, as with y.ravel(). If it is meant, put both axes in plates."
+                )
 
 
 def _worst(program: Staged) -> jax.Array:

@@ -1,0 +1,196 @@
+"""The default guide's warm-up: from a model's density to a transport map."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to, constraints
+from numpyro.infer import init_to_uniform
+from threadpoolctl import threadpool_limits
+
+from numpyro_yoaso.assembly import Parts
+from numpyro_yoaso.core.density import Probe
+from numpyro_yoaso.core.keys import words_of
+from numpyro_yoaso.core.staging import Staged, stage
+from numpyro_yoaso.fitting.nested import Modes, find_modes, tame
+from numpyro_yoaso.guides.gaussian import Affine, Gaussian, numbered, split
+from numpyro_yoaso.guides.reading import Reading
+from numpyro_yoaso.guides.transported import Transported
+from numpyro_yoaso.model.priors import prior_start
+from numpyro_yoaso.model.structure import Structure, find_structure
+from numpyro_yoaso.optim.conditional import Conditionals, mirrored_noise
+from numpyro_yoaso.optim.laplace import NotNested, build_transport
+from numpyro_yoaso.optim.pattern import unit_vectors
+from numpyro_yoaso.optim.precision import Form
+
+
+class NoTransport(Exception):
+    """No map could be made. The message says why."""
+
+
+class Found(NamedTuple):
+    transported: Transported
+    summary: str
+    rivals: tuple[str, ...]
+
+
+@dataclasses.dataclass
+class WarmUp:
+    """Finds a model's modes from several starts, and makes a map of the best.
+
+    Attributes:
+        may_adapt: Whether the number of starts may follow what they find and what they cost.
+        evaluations: How many gradients it has taken.
+    """
+
+    parts: Parts
+    rng_key: jax.Array
+    init_params: dict | None
+    num_starts: int
+    may_adapt: bool
+    announce: Callable[[str], None]
+    evaluations: int = 0
+
+    def __call__(self, reading: Reading) -> Found:
+        gaussian, rng = reading.gaussian, np.random.default_rng(words_of(self.rng_key))
+        self.announce("compiling")
+        starts = _Starts(self.parts, reading, self.rng_key, self.init_params, rng)
+        # The matrices are small, and BLAS threads that wait for more would starve XLA's.
+        with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
+            if reading.angles:
+                reading = self._turn(reading, starts)
+                starts = functools.partial(_facing_forward, reading, starts)  # type: ignore[assignment]
+            inner, structure, modes = self._modes(reading, starts)
+            self.announce("tracing the hyperparameters")
+            transport, sweeps = build_transport(inner, modes.best)
+            if not all(np.isfinite(array).all() for array in transport):
+                raise NoTransport("the curvature is not finite")
+            reference = _reference(inner, modes, sweeps, gaussian)
+        self.evaluations += inner.probe.evaluations
+        transported = Transported(reference, transport, None, reading.turns)
+        arrays = jax.tree.map(lambda a: np.asarray(a, inner.probe.dtype, order="C"), transported)
+        rivals = tuple(
+            n for n, part in split(modes.disputed, gaussian.shapes).items() if part.any()
+        )
+        return Found(jax.device_put(arrays), _summary(reading, structure, inner.form), rivals)
+
+    def _turn(self, reading: Reading, starts: Callable) -> Reading:
+        """With each circle's cut opposite its angle's mode."""
+        inner, _, modes = self._modes(reading, starts)
+        self.evaluations += inner.probe.evaluations
+        at, to_angle = modes.best.at, biject_to(constraints.circular)
+        mode = split(inner.join(at.hyper, at.mean[None])[0], reading.gaussian.shapes)
+        return dataclasses.replace(reading, turns={n: to_angle(mode[n]) for n in reading.angles})
+
+    def _modes(self, reading: Reading, starts: Callable) -> tuple[Conditionals, Structure, Modes]:
+        gaussian, rng = reading.gaussian, np.random.default_rng(0)
+        found = find_structure(gaussian.sites, reading.terms_of)
+        try:
+            probe = Probe(self.parts.call, reading.log_density_terms, gaussian.size)
+        except (TypeError, ValueError, NotImplementedError):
+            raise NoTransport("the model has no second derivative") from None
+        self.parts.check_integers(probe.program)
+        site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
+        # Away from any symmetry, where entries of the Hessian would vanish by chance.
+        if (point := tame(probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
+            raise NoTransport("the density is not finite at the start")
+        for structure in found, found._replace(hyperparameters=()):
+            self.announce("finding the sparsity")
+            inner = _conditionals(probe, gaussian, structure)
+            form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
+            if form is None:
+                raise NoTransport("a large site is densely correlated")
+            inner.form = form
+            with contextlib.suppress(NotNested):
+                adapts = self.may_adapt and self.num_starts > 1
+                if modes := find_modes(inner, starts, self.num_starts, adapts, self.announce):
+                    return inner, structure, modes
+        raise NoTransport("no start led to a mode")
+
+
+def _facing_forward(reading: Reading, starts: Callable, number: int) -> np.ndarray:
+    """The first start has each angle at its mode."""
+    point, entries = starts(number), numbered(reading.gaussian.shapes)
+    for name in () if number else reading.angles:
+        point[entries[name]] = 0
+    return point
+
+
+def _conditionals(probe: Probe, gaussian: Gaussian, structure: Structure) -> Conditionals:
+    entries = numbered(gaussian.shapes)
+    hyper = np.concatenate([[], *(entries[n].ravel() for n in structure.hyperparameters)])
+    rest = np.setdiff1d(np.arange(gaussian.size), hyper)
+    previous = np.full(gaussian.size, -1)
+    for name, axis in structure.walks.items():
+        walk = np.moveaxis(entries[name], axis, 0)
+        previous[walk[1:]] = np.searchsorted(rest, walk[:-1])
+    return Conditionals(probe, hyper.astype(int), rest, previous[rest])
+
+
+@dataclasses.dataclass
+class _Starts:
+    """Start 0 is the user's, or the middle of the priors. Later ones are as NumPyro's, or draws."""
+
+    parts: Parts
+    reading: Reading
+    rng_key: jax.Array
+    init_params: dict | None
+    rng: np.random.Generator
+
+    @functools.cached_property
+    def _from_prior(self) -> Staged:
+        gaussian, run = self.reading.gaussian, self.reading.run
+        return stage(
+            lambda noise: gaussian.flatten(prior_start(run, split(noise, gaussian.shapes))),
+            jax.ShapeDtypeStruct((gaussian.size,), jnp.result_type(float)),
+        )
+
+    def __call__(self, number: int) -> np.ndarray:
+        gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn  # type: ignore[attr-defined]
+        if number % 3 == 2:
+            return self.rng.uniform(-2, 2, gaussian.size)
+        if number == 0 and strategy is not init_to_uniform:
+            trace = self.reading.run.find_start(strategy, self.rng_key)
+            point = np.array(gaussian.flatten(gaussian.start_from(trace)), float)
+        else:
+            noise = self.rng.normal(0, 1 if number else 0.01, gaussian.size)
+            noise = noise.astype(self._from_prior.shapes.dtype)
+            point = np.array(
+                self.parts.call(Staged.__call__, self._from_prior, noise, work=0), float
+            )
+        for name, entries in numbered(gaussian.loc_shapes).items():
+            if number == 0 and name in (self.init_params or {}):
+                point[entries] = self.init_params[name]  # type: ignore[index]
+        return point
+
+
+def _reference(inner: Conditionals, modes: Modes, sweeps: np.ndarray, gaussian: Gaussian) -> Affine:
+    """A Gaussian with about the latents' moments."""
+    at = modes.best.at
+    count = sum(map(math.prod, gaussian.joint.values()))
+    units = unit_vectors(np.arange(count), gaussian.size)
+    given = inner.join(0.0, at.precision.solve(inner.pull(units)))[:, :count]
+    covariance = given + sweeps[:, :count].T @ sweeps[:, :count]
+    draws = inner.join(0.0, at.precision.colour(mirrored_noise(64, len(inner.rest))))
+    variances = draws.var(0) + np.sum(sweeps**2, 0)
+    if not (variances < 1e30).all():
+        raise NoTransport("the posterior has no bounded spread")
+    tril = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal() + 1e-30))
+    return Affine(inner.join(at.hyper, at.mean[None])[0], tril, np.sqrt(variances[count:]))
+
+
+def _summary(reading: Reading, structure: Structure, form: Form) -> str:
+    names = [*reading.gaussian.shapes]
+    size, entries = len(form.elimination.order), len(form.elimination.later)
+    parts = [f"skewed in {', '.join(structure.hyperparameters)}"] * bool(structure.hyperparameters)
+    parts += [f"Gaussian in {size:,} latents, with {entries:,} correlations"] * bool(size)
+    if form.cut:
+        cut = ", ".join(names[site] for site in form.cut)
+        parts.append(f"some among {cut} are left out, as they cost too much")
+    return "; ".join([*parts, *(group.summary for group in reading.groups)])
