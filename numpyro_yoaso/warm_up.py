@@ -24,7 +24,7 @@ from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.transported import Transported
 from numpyro_yoaso.model.priors import prior_start
 from numpyro_yoaso.model.structure import Structure, find_structure
-from numpyro_yoaso.optim.conditional import Conditionals, mirrored_noise
+from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_noise
 from numpyro_yoaso.optim.laplace import NotNested, build_transport
 from numpyro_yoaso.optim.pattern import unit_vectors
 from numpyro_yoaso.optim.precision import Form
@@ -58,15 +58,17 @@ class WarmUp:
     evaluations: int = 0
 
     def __call__(self, reading: Reading) -> Found:
-        gaussian, rng = reading.gaussian, np.random.default_rng(words_of(self.rng_key))
+        gaussian = reading.gaussian
         self.announce("compiling")
-        starts = _Starts(self.parts, reading, self.rng_key, self.init_params, rng)
+        starts = _Starts(self.parts, reading, self.rng_key, self.init_params)
         # The matrices are small, and BLAS threads that wait for more would starve XLA's.
         with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
             if reading.angles:
                 reading = self._turn(reading, starts)
                 starts = functools.partial(_facing_forward, reading, starts)  # type: ignore[assignment]
             inner, structure, modes = self._modes(reading, starts)
+            if not gaussian.apart and _is_walled_in(inner, modes.best.at):
+                raise NoTransport("the density ends near its mode")
             self.announce("tracing the hyperparameters")
             transport, sweeps = build_transport(inner, modes.best)
             if not all(np.isfinite(array).all() for array in transport):
@@ -91,18 +93,14 @@ class WarmUp:
     def _modes(self, reading: Reading, starts: Callable) -> tuple[Conditionals, Structure, Modes]:
         gaussian, rng = reading.gaussian, np.random.default_rng(0)
         found = find_structure(gaussian.sites, reading.terms_of)
-        try:
-            probe = Probe(self.parts.call, reading.log_density_terms, gaussian.size)
-        except (TypeError, ValueError, NotImplementedError):
-            raise NoTransport("the model has no second derivative") from None
-        self.parts.check_integers(probe.program)
         site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-        # Away from any symmetry, where entries of the Hessian would vanish by chance.
-        if (point := tame(probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
-            raise NoTransport("the density is not finite at the start")
-        for structure in found, found._replace(hyperparameters=()):
+        for names in dict.fromkeys([found.hyperparameters, ()]):
+            structure = found._replace(hyperparameters=names)
+            inner = _conditionals(self._probe(reading, structure), gaussian, structure)
+            # Away from any symmetry, where entries of the Hessian would vanish by chance.
+            if (point := tame(inner.probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
+                raise NoTransport("the density is not finite at the start")
             self.announce("finding the sparsity")
-            inner = _conditionals(probe, gaussian, structure)
             form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
             if form is None:
                 raise NoTransport("a large site is densely correlated")
@@ -111,7 +109,30 @@ class WarmUp:
                 adapts = self.may_adapt and self.num_starts > 1
                 if modes := find_modes(inner, starts, self.num_starts, adapts, self.announce):
                     return inner, structure, modes
+            self.evaluations += inner.probe.evaluations
         raise NoTransport("no start led to a mode")
+
+    def _probe(self, reading: Reading, structure: Structure) -> Probe:
+        shapes, entries = reading.gaussian.shapes, numbered(reading.gaussian.shapes)
+        shared = {name: shapes[name] for name in shapes if name in structure.hyperparameters}
+        own = {name: shape for name, shape in shapes.items() if name not in shared}
+        hyper = np.concatenate([np.zeros(0, int), *(entries[name].ravel() for name in shared)])
+
+        def log_density(h: jax.Array, x: jax.Array) -> list[jax.Array]:
+            return reading.terms_of(split(h, shared) | split(x, own))
+
+        try:
+            probe = Probe(self.parts.call, log_density, hyper, reading.gaussian.size)
+        except (TypeError, ValueError, NotImplementedError):
+            raise NoTransport("the model has no second derivative") from None
+        self.parts.check_integers(probe.program)
+        return probe
+
+
+def _is_walled_in(inner: Conditionals, at: Conditional) -> bool:
+    """Fixed draws stop dead at a wall, where single steps would feel their way along it."""
+    draws = at.mean + at.precision.colour(1.5 * mirrored_noise(32, len(inner.rest)))
+    return not np.isfinite(inner.probe(inner.join(at.hyper, draws))[0]).all()
 
 
 def _facing_forward(reading: Reading, starts: Callable, number: int) -> np.ndarray:
@@ -123,25 +144,22 @@ def _facing_forward(reading: Reading, starts: Callable, number: int) -> np.ndarr
 
 
 def _conditionals(probe: Probe, gaussian: Gaussian, structure: Structure) -> Conditionals:
-    entries = numbered(gaussian.shapes)
-    hyper = np.concatenate([[], *(entries[n].ravel() for n in structure.hyperparameters)])
-    rest = np.setdiff1d(np.arange(gaussian.size), hyper)
+    entries, rest = numbered(gaussian.shapes), probe.rest
     previous = np.full(gaussian.size, -1)
     for name, axis in structure.walks.items():
         walk = np.moveaxis(entries[name], axis, 0)
         previous[walk[1:]] = np.searchsorted(rest, walk[:-1])
-    return Conditionals(probe, hyper.astype(int), rest, previous[rest])
+    return Conditionals(probe, previous[rest])
 
 
 @dataclasses.dataclass
 class _Starts:
-    """Start 0 is the user's, or the middle of the priors. Later ones are as NumPyro's, or draws."""
+    """Start 0 is the user's, or the middle of the priors. Later ones are draws, or as NumPyro's."""
 
     parts: Parts
     reading: Reading
     rng_key: jax.Array
     init_params: dict | None
-    rng: np.random.Generator
 
     @functools.cached_property
     def _from_prior(self) -> Staged:
@@ -153,13 +171,16 @@ class _Starts:
 
     def __call__(self, number: int) -> np.ndarray:
         gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn  # type: ignore[attr-defined]
-        if number % 3 == 2:
-            return self.rng.uniform(-2, 2, gaussian.size)
+        # In mirrored pairs, so that a mode's reflection is found too.
+        pair, sign = (number + 1) // 2, (-1) ** number
+        rng = np.random.default_rng([*words_of(self.rng_key), pair])
+        if pair and pair % 2 == 0:
+            return sign * rng.uniform(-2, 2, gaussian.size)
         if number == 0 and strategy is not init_to_uniform:
             trace = self.reading.run.find_start(strategy, self.rng_key)
             point = np.array(gaussian.flatten(gaussian.start_from(trace)), float)
         else:
-            noise = self.rng.normal(0, 1 if number else 0.01, gaussian.size)
+            noise = sign * rng.normal(0, 1 if number else 0.01, gaussian.size)
             noise = noise.astype(self._from_prior.shapes.dtype)
             point = np.array(
                 self.parts.call(Staged.__call__, self._from_prior, noise, work=0), float

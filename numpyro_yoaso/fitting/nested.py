@@ -27,6 +27,7 @@ from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at, work_of
 
 _FIRST_TEST = 24
 _START_EVALUATIONS = 12_000  # past which no start is added unless the earlier ones disagree
+_FEW_LATENTS = 8  # whose evaluations cost next to nothing
 _WILD_GRADIENT = 1e13
 # However many latents there are, each of the few that the rest hang on must be this near its best.
 _NATS_A_GLOBAL = 0.02
@@ -41,11 +42,14 @@ class Modes(NamedTuple):
 
 def tame(probe: Probe, point: np.ndarray) -> np.ndarray | None:
     """`point`, scaled toward zero for as long as the density overflows there."""
-    points = np.nan_to_num(point, posinf=0, neginf=0) * 10.0 ** -np.arange(LANES)[:, None]
-    densities, grads = probe(points)
-    is_finite = np.isfinite(densities) & np.isfinite(grads).all(1)
-    is_tame = is_finite & (np.abs(grads).max(1) < _WILD_GRADIENT)
-    return points[np.argmax(is_tame if is_tame.any() else is_finite)] if is_finite.any() else None
+    finite = None
+    for shrunk in np.nan_to_num(point, posinf=0, neginf=0) * 10.0 ** -np.arange(12)[:, None]:
+        density, grad = probe(shrunk[None])
+        if np.isfinite(density).all() and np.isfinite(grad).all():
+            if np.abs(grad).max() < _WILD_GRADIENT:
+                return shrunk
+            finite = shrunk if finite is None else finite
+    return finite
 
 
 def find_modes(
@@ -62,8 +66,12 @@ def find_modes(
         return more_starts_needed([mode.log_mass for mode in modes], hits)
 
     for number in range(num_starts * (4 if may_add_starts else 1)):
-        is_spent = may_add_starts and inner.probe.evaluations > _START_EVALUATIONS
-        if modes and (number >= num_starts or is_spent) and not is_unsettled():
+        is_costly = inner.probe.size > _FEW_LATENTS and inner.probe.evaluations > _START_EVALUATIONS
+        if (
+            modes
+            and (number >= num_starts or (may_add_starts and is_costly))
+            and not is_unsettled()
+        ):
             break
         announce(f"start {number + 1}")
         point = tame(inner.probe, starts(number))
@@ -73,9 +81,7 @@ def find_modes(
             if not modes:
                 raise
             continue
-        if mode and mode.is_annealed and not modes:
-            return Modes(mode, np.zeros(inner.probe.size, bool))
-        if mode and not mode.is_annealed:
+        if mode:
             same = [
                 i for i, known in enumerate(modes) if known is mode or known.holds(mode.at, inner)
             ]

@@ -110,7 +110,8 @@ class Plan:
     def with_transport(cls, guide: str, num_latents: int, num_values: int) -> "Plan":
         """Steps then average a batch of draws, and start near their end, so few are needed."""
         # Each start costs as much as the first, and a large model's data seldom leave two modes.
-        num_starts = 4 if num_latents * num_values <= 10 * FEW_VALUES else 1
+        work = num_latents * num_values
+        num_starts = 9 if work <= FEW_VALUES / 300 else 5 if work <= 10 * FEW_VALUES else 1
         tolerance = tolerance_for(2 * num_latents)
         return cls(guide, 3 * num_latents, "nested Laplace", num_starts, 5000, tolerance)
 

@@ -59,7 +59,7 @@ class _Array(np.ndarray):
             return getattr(jnp, ufunc.__name__)(*plain(inputs))
         if "out" in options:
             options["out"] = plain(options["out"])
-        return _adapt(getattr(ufunc, method)(*plain(inputs), **options))
+        return adapt(getattr(ufunc, method)(*plain(inputs), **options))
 
     @property
     def at(self) -> Any:
@@ -84,7 +84,7 @@ def _meets_jax(cls: Any) -> Any:
             add(f"__r{name}__", lambda a, b, operation=operation: operation(b, a))
     cls.__jax_array__ = lambda self: jnp.asarray(numbers_of(self))
     cls.to_numpy = lambda self, *a, **k: super(cls, self).to_numpy(*a, **k).view(_Array)
-    cls.values = property(lambda self: _adapt(super(cls, self).values))
+    cls.values = property(lambda self: adapt(super(cls, self).values))
     # JAX's compiled functions, such as jnp.exp, take pytrees and nothing else that is foreign.
     jax.tree_util.register_pytree_node(
         cls, lambda self: ([numbers_of(self)], None), lambda _, leaves: leaves[0]
@@ -110,7 +110,7 @@ class _Frame(pd.DataFrame):
     _constructor_sliced = property(lambda _: _Series)
 
 
-def _adapt(value: Any) -> Any:
+def adapt(value: Any) -> Any:
     if type(value) in (pd.Series, pd.DataFrame):
         return (_Series if value.ndim == 1 else _Frame)(value, copy=False).__finalize__(value)
     return value.view(_Array) if type(value) is np.ndarray else value
@@ -135,7 +135,7 @@ def _adapt_in_order(value: Any) -> Any:
     # JAX would sort a dict's keys, and a model may go through them in their order.
     if type(value) is dict:
         return {k: jax.tree.map(_adapt_in_order, v, is_leaf=_is_whole) for k, v in value.items()}
-    return _adapt(value)
+    return adapt(value)
 
 
 def named_leaves(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from numpyro import handlers
 
 from numpyro_yoaso.core.compat import mask_of
 from numpyro_yoaso.distributions.constraints import binary, is_one_hot
-from numpyro_yoaso.model.arguments import numbers_of
+from numpyro_yoaso.model.arguments import adapt, numbers_of
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
@@ -97,11 +97,11 @@ class use_rows(handlers.Messenger):
 
 
 class observe_numbers(handlers.Messenger):
-    """Gives an observed site the numbers of a pandas object."""
+    """Gives an observed site its data as numbers that combine with latents."""
 
     def process_message(self, msg: dict) -> None:
         if msg["type"] in ("sample", "subsample"):
-            msg["value"] = numbers_of(msg["value"])
+            msg["value"] = adapt(numbers_of(msg["value"]))
 
     def postprocess_message(self, msg: dict) -> None:
         if msg["type"] == "deterministic":

@@ -55,7 +55,7 @@ def mirrored_noise(count: int, size: int) -> np.ndarray:
 
 @dataclasses.dataclass
 class Conditionals:
-    """Fits the latents at positions `rest`, given those at `hyper`.
+    """Fits a probe's other latents, given its hyperparameters.
 
     Attributes:
         previous: For each of the rest, the one that it is a step from, or -1. Such a latent is
@@ -63,12 +63,11 @@ class Conditionals:
     """
 
     probe: Probe
-    hyper: np.ndarray
-    rest: np.ndarray
     previous: np.ndarray
     form: Form = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
+        self.hyper, self.rest = self.probe.hyper, self.probe.rest
         self._noise = functools.cache(functools.partial(mirrored_noise, size=len(self.rest)))
         self._steps = np.flatnonzero(self.previous >= 0)
         self._num_draws, self._num_hessian_draws, self._uses_stein = LANES, 1, False
@@ -121,6 +120,17 @@ class Conditionals:
             return None
         mean, hyper = self.totals(point), point[self.hyper]
         return Conditional(hyper, mean, values, precision, -np.inf, 0 * mean, 0 * hyper, None)
+
+    def conditional_sd(self, at: Conditional, axis: int) -> float:
+        """A first scale for a hyperparameter: roughly twice its sd if the rest stood still."""
+        step = 1e-3 * (1 + abs(at.hyper[axis]))
+        while step > 1e-9:
+            moved = self._evaluate(at, hyper=at.hyper + step * (np.arange(len(at.hyper)) == axis))
+            change = abs(moved.hyper_grad[axis] - at.hyper_grad[axis])
+            if change * step < 10:
+                return min(2 * np.sqrt(step / (change + 1e-30)), 0.5)
+            step /= 100
+        return step
 
     def calibrate(self, at: Conditional) -> None:
         """Average the Hessian over as many draws as its changes between them call for."""

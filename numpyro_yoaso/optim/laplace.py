@@ -14,7 +14,6 @@ from scipy.special import ndtr
 
 from numpyro_yoaso.core.transport import KNOTS, Transport, warp_basis
 from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_noise
-from numpyro_yoaso.optim.pattern import unit_vectors
 
 _NEWTON_ITERATIONS, _FIRST_ITERATIONS = 30, 25
 _VALLEY, _UNSETTLED, _UNSETTLED_A_LATENT = 2.0, 0.3, 0.001  # nats
@@ -31,7 +30,6 @@ class Mode(NamedTuple):
 
     at: Conditional
     axes: np.ndarray
-    is_annealed: bool = False
 
     @property
     def log_mass(self) -> float:
@@ -72,12 +70,9 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
     if at.shortfall > _UNSETTLED + _UNSETTLED_A_LATENT * len(inner.rest):
         if len(inner.hyper):
             raise NotNested
-        return Mode(inner.anneal(at), np.zeros((0, 0)), is_annealed=True)
-    centre, size = inner.join(at.hyper, at.mean[None]), len(inner.hyper)
-    axes = np.zeros((0, 0))
-    if size:
-        own = inner.probe.curvature(centre, unit_vectors(inner.hyper, len(point)))[:, inner.hyper]
-        axes = np.diag(np.minimum(2 / np.sqrt(np.abs(own.diagonal()) + 1e-30), 0.5))
+        return Mode(inner.anneal(at), np.zeros((0, 0)))
+    size = len(inner.hyper)
+    axes = np.diag([inner.conditional_sd(at, axis) for axis in range(size)])
     for _ in range(_NEWTON_ITERATIONS):
         if same := [mode for mode in known if mode.is_near(at.hyper) and mode.holds(at, inner)]:
             return same[0]

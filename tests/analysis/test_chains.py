@@ -52,7 +52,7 @@ def test_chains_measure_a_stock_guides_error_and_remove_it(spoiled, monkeypatch,
     assert np.cov(draws.T) == approx(COVARIANCE, abs=0.12)
     assert data.posterior["rate"].mean() == approx(3, abs=0.15)
     assert az.summary(data)["r_hat"].astype(float).max() < 1.05
-    assert [ax.get_title().split(":")[0] for ax in yo.plot_sites(report).axes] == ["rate", "x"]
+    assert [ax.get_title().split(":")[0] for ax in yo.plot_sites(report).axes] == ["x", "rate"]
 
 
 @pytest.mark.parametrize("name", ["AutoLowRankMultivariateNormal", "AutoIAFNormal"])

@@ -66,11 +66,15 @@ def test_a_posterior_that_float32_cannot_resolve():
     assert "enable_x64" in result.status
 
 
-def test_impossible_draws_are_no_convergence():
+def test_a_latent_that_the_data_bound_is_right_or_not_converged():
     def model(y):
         sample("y", dist.Uniform(0, sample("top", dist.HalfNormal(100))), obs=y)
 
-    result = try_fit(yo.YOASOVI(model), RNG.uniform(0, 10, 30))
+    y, kernel = RNG.uniform(0, 10, 30), yo.YOASOVI(model)
+    top = draws_of(kernel, fit(kernel, y))["top"]
+    assert np.median(top) == approx(y.max() * 2 ** (1 / 29), rel=0.005)
+    assert np.mean(top < y.max()) < 0.02
+    result = try_fit(yo.YOASOVI(model, AutoNormal(model)), y, init_params={"top_auto_loc": 3.0})
     assert not result.converged
     assert "impossible" in result.status
 

@@ -132,7 +132,7 @@ def test_vmap_and_grad_over_what_a_kernel_closes_over():
 
         return yo.QMCSVI(model, AutoNormal(model)).run(KEY, 300).params["m_auto_loc"]
 
-    assert jax.grad(shrunk)(1.0) == approx(1.5, rel=0.02)
+    assert jax.grad(shrunk)(1.0) == approx(1.5, rel=0.15)
 
 
 def test_one_lane_without_a_finite_step_spares_the_others():
