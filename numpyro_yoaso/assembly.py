@@ -182,11 +182,14 @@ def _initialize(
     geometry = geometry_of(guide, params, found.transforms, found.subsampled)
     description = describe_trace(found.model_trace)
     reading = guide.reading if isinstance(guide, AutoMixed) else None
+    drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
+    values = reading.values_per_draw if reading else description.num_values + drawn
     problem = Problem(
         guide=reading.summary if reading else getattr(guide, "__name__", type(guide).__name__),
         geometry=geometry,
         num_weights=Layout.of({n: v for n, v in params.items() if not is_array(v)}).size,
         num_values=description.num_values,
+        values_per_draw=max(values, 1),
         num_data=sum(a.size for a in named_arrays(parts.model, parts.args, parts.kwargs).values()),
         plates=found.random_plates,
         takes_all_rows=bool(found.subsampled) and takes_all_rows(parts.run, found.subsampled),
@@ -198,8 +201,6 @@ def _initialize(
         plan = dataclasses.replace(plan, guide=f"{plan.guide}; no transport map, as {obstacle}")
     if parts.optim is not None:
         plan = dataclasses.replace(plan, leniency=1.0)
-    drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
-    values = reading.values_per_draw if reading else description.num_values + drawn
     setup = Setup(geometry, found.constrain_fn, fixed, plan, chunk_size_for(values))
     assembly = Assembly(parts, setup)
     assembly.marginals = [*marginals(guide, found.model_trace, params)]

@@ -3,6 +3,8 @@
 import dataclasses
 import textwrap
 
+import numpy as np
+
 from numpyro_yoaso.core.geometry import Geometry
 from numpyro_yoaso.core.sweep import Plate, Sweep
 from numpyro_yoaso.optim.preconditioner import DENSE_LIMIT, Preconditioner
@@ -22,6 +24,7 @@ class Problem:
         geometry: That of its parameters.
         num_weights: How many of them are a network's.
         num_values: The size of the model's sample sites, on one minibatch.
+        values_per_draw: That of all the runs of the model and the guide in one draw.
         num_data: The size of its arguments.
         plates: The subsampled plates, if all of them draw their own rows.
         takes_all_rows: Whether the model also runs without subsampling.
@@ -33,6 +36,7 @@ class Problem:
     geometry: Geometry
     num_weights: int
     num_values: int
+    values_per_draw: int
     num_data: int
     plates: tuple[Plate, ...]
     takes_all_rows: bool
@@ -79,7 +83,7 @@ class Plan:
         else:
             warm_up = "shrink" if is_large and geometry.locations else None
         if not is_large and problem.is_mixture and problem.num_values <= FEW_VALUES:
-            num_starts = 16
+            num_starts = int(np.clip(2 * FEW_VALUES / problem.values_per_draw, 4, 16))
         else:
             num_starts = 1 if is_large or Preconditioner(geometry).has_diagonal_part else 4
         whole = Sweep(problem.plates, is_whole=True)

@@ -10,7 +10,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import logsumexp, ndtri
 
 from numpyro_yoaso.core.density import LANES, Probe
 from numpyro_yoaso.optim.precision import Form, Precision
@@ -33,11 +33,27 @@ class Conditional(NamedTuple):
     hyper_grad: np.ndarray
     regression: np.ndarray | None
     stein: np.ndarray | None = None  # the Hessian by Stein's lemma, if that is in use
+    log_marginal: float = -np.inf  # the ELBO, with an estimate of what it falls short by
 
     @property
     def shortfall(self) -> float:
         """The nats that a Newton step on the mean would gain."""
         return self.grad @ self.precision.solve(self.grad) / 2
+
+
+def _divergence(log_weights: np.ndarray) -> float:
+    """The log of the mean weight, less the mean log weight.
+
+    That is half their variance if they are normal. Where they are too spread out to be averaged,
+    they are tempered, and the result is scaled back as that formula says.
+    """
+    if not np.isfinite(log_weights).all():
+        return 0.0
+    low, middle, high = np.quantile(log_weights, [0.16, 0.5, 0.84])
+    tamed = np.maximum(log_weights, middle - 2 * (high - low))
+    power = min(1, 1 / (tamed.std() + 1e-30))
+    gain = logsumexp(power * (tamed - tamed.mean()), b=1 / len(tamed)) / power**2
+    return gain + tamed.mean() - log_weights.mean()
 
 
 def mirrored_noise(count: int, size: int) -> np.ndarray:
@@ -70,6 +86,10 @@ class Conditionals:
         self.hyper, self.rest = self.probe.hyper, self.probe.rest
         self._noise = functools.cache(functools.partial(mirrored_noise, size=len(self.rest)))
         self._steps = np.flatnonzero(self.previous >= 0)
+        self.reset()
+
+    def reset(self) -> None:
+        """Take the Hessian at the mean alone, until `calibrate` says otherwise."""
         self._num_draws, self._num_hessian_draws, self._uses_stein = LANES, 1, False
 
     def join(self, hyper: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
@@ -110,6 +130,7 @@ class Conditionals:
         mean = grads.mean(0)
         elbo = densities.mean() + at.precision.volume
         elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
+        at = at._replace(log_marginal=elbo + _divergence(densities + np.sum(noise**2, 1) / 2))
         return at._replace(elbo=elbo, grad=self.pull(mean[None])[0], hyper_grad=mean[self.hyper])
 
     def start(self, point: np.ndarray) -> Conditional | None:
@@ -182,6 +203,12 @@ class Conditionals:
                 new = self._evaluate(
                     now, mean=mean, values=values, precision=precision, regression=regression
                 )
+                # Newton's steps are too short down an exponential wall, as from a log link.
+                while new.elbo > floor and new.grad @ (step := new.mean - now.mean) > len(step):
+                    further = self._evaluate(new, mean=new.mean + step)
+                    if not further.elbo > new.elbo:
+                        break
+                    new = further
                 if new.elbo > floor:
                     return new
         return now

@@ -15,7 +15,7 @@ from scipy.special import ndtr
 from numpyro_yoaso.core.transport import KNOTS, Transport, warp_basis
 from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_noise
 
-_NEWTON_ITERATIONS, _FIRST_ITERATIONS = 30, 25
+_NEWTON_ITERATIONS, _FIRST_ITERATIONS = 30, 12
 _VALLEY, _UNSETTLED, _UNSETTLED_A_LATENT = 2.0, 0.3, 0.001  # nats
 _LONGEST_STEP = 2.0  # on the unconstrained scale, where it is a factor of 7 for a scale
 _PROFILE_END, _PROFILE_POINTS = 3.2, 9  # in normal standard deviations; on each side
@@ -62,15 +62,19 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
     """The mode that `point` leads to, which may be a `known` one. None if it is not finite."""
     if (at := inner.start(point)) is None:
         return None
-    at = inner.fit(at.hyper, at, 3)
+    # Far from the mode one cheap Hessian will do.
+    inner.reset()
+    at = _settle(inner, at, 3, len(inner.rest))
     inner.calibrate(at)
-    at = inner.fit(at.hyper, at, _FIRST_ITERATIONS)
+    near = _UNSETTLED + _UNSETTLED_A_LATENT * len(inner.rest)
+    at = _settle(inner, at, _FIRST_ITERATIONS, near)
     if not np.isfinite(at.elbo):
         return None
-    if at.shortfall > _UNSETTLED + _UNSETTLED_A_LATENT * len(inner.rest):
-        if len(inner.hyper):
-            raise NotNested
+    if at.shortfall > near and not len(inner.hyper):
         return Mode(inner.anneal(at), np.zeros((0, 0)))
+    # A joint Gaussian would let a large hierarchy's scales collapse, so only a small one gives up.
+    if at.shortfall > near and inner.form.hessian_pattern is not None:
+        raise NotNested
     size = len(inner.hyper)
     axes = np.diag([inner.conditional_sd(at, axis) for axis in range(size)])
     for _ in range(_NEWTON_ITERATIONS):
@@ -84,6 +88,16 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
             break
     inner.calibrate(at)
     return Mode(inner.fit(at.hyper, at, _FIRST_ITERATIONS), axes)
+
+
+def _settle(inner: Conditionals, at: Conditional, iterations: int, near: float) -> Conditional:
+    """Fit at the same hyperparameters until the mean is `near` its best, or stops nearing it."""
+    before = np.inf
+    while True:
+        at = inner.fit(at.hyper, at, iterations)
+        if not near < at.shortfall < before / 4:
+            return at
+        before = at.shortfall
 
 
 def _curvature_axes(inner: Conditionals, at: Conditional, axes: np.ndarray) -> np.ndarray:
@@ -132,8 +146,8 @@ def _profile(inner: Conditionals, mode: Mode, axis: int) -> dict[float, Conditio
         stride = min(pace, 1 / sd)
         for _ in range(_PROFILE_POINTS):
             new = inner.fit(centre.hyper + sign * (place + stride) * mode.axes[:, axis], last)
-            peak = max(each.elbo for each in found.values())
-            deeper = np.sqrt(2 * max(peak - new.elbo, 0))
+            peak = max(each.log_marginal for each in found.values())
+            deeper = np.sqrt(2 * max(peak - new.log_marginal, 0))
             if deeper > depth + 2.5 * pace:
                 stride /= 2
                 continue
@@ -200,7 +214,7 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
     middle = base.copy()
     for axis, (profile, table) in enumerate(zip(profiles, tables, strict=True)):
         places = np.array([*profile])
-        median, slope = _warp(places, np.array([at.elbo for at in profile.values()]))
+        median, slope = _warp(places, np.array([at.log_marginal for at in profile.values()]))
         knots = np.clip(median + warp_basis(KNOTS[:, None])[1] @ slope, places[0], places[-1])
         mix = make_interp_spline(places, np.eye(len(places)), min(3, len(places) - 1))(knots)
         at_knots, is_middle = mix @ table, KNOTS == 0

@@ -66,7 +66,7 @@ class NaturalGradient(Optimizer):
 def units_at(x: Any, is_free: Any, xp: Any = jnp) -> Any:
     """For each parameter, a change that costs half a nat. Only free entries change their shape."""
     stretch = xp.exp(xp.split(x, 3)[1])
-    return xp.concatenate([stretch, is_free * _LOG_SCALE_UNIT, is_free * _SKEW_UNIT])
+    return xp.concatenate([is_free * stretch, is_free * _LOG_SCALE_UNIT, is_free * _SKEW_UNIT])
 
 
 def draws_at(x: jax.Array, noise: jax.Array) -> jax.Array:

@@ -172,7 +172,7 @@ def survival(time, is_event, style):
 def test_censored_rows_count_in_the_log_likelihood(style):
     args, options = (np.abs(Y), np.arange(12) % 3 == 0, style), {}
     if style == "outside":
-        with pytest.raises(ValueError, match="unclear whether the factors.*'censored'"):
+        with pytest.raises(ValueError, match=r"unclear whether the factors.*'censored'"):
             export(survival, *args, guide=location_guide)
         options = {"factors": {"censored": "time"}}
     data = export(survival, *args, guide=location_guide, **options)
