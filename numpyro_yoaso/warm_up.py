@@ -104,6 +104,8 @@ class WarmUp:
             form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
             if form is None:
                 raise NoTransport("a large site is densely correlated")
+            if structure.multipliers & {[*gaussian.shapes][site] for site in form.cut}:
+                raise NoTransport("large crossed sites multiply each other")
             inner.form = form
             with contextlib.suppress(NotNested):
                 adapts = self.may_adapt and self.num_starts > 1

@@ -16,6 +16,7 @@ from numpyro_yoaso.optim.preconditioner import MAX_SCALE, Factor
 _FIRST_TEST = 400
 _GROWTH = 1.5
 _CORRECTIONS = 8
+_LEVEL_GAIN = 1.0  # nats, however many latents there are
 _MOST_IMPOSSIBLE = 0.05
 _SHORT_RUN, _LONG_RUN = 2000, 10_000
 
@@ -192,6 +193,12 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         # The error of an average of so few noisy steps would fail the test.
         is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim.total and taken < _LONG_RUN
         is_drifting = drift.goes_on(loop.state)
+        if estimator.fixed.preconditioner.has_diagonal_part and geometry.locations:
+            gain, better = estimator.gain_in_levels(x)
+            if gain > _LEVEL_GAIN:
+                loop.place(loop.call(_jump, loop.state, better))
+                estimate = gain
+                continue
         if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
             continue
         loop.announce("testing convergence")

@@ -16,6 +16,7 @@ from numpyro_yoaso.optim.preconditioner import Factor
 
 GROUPS = 8
 _SEARCH_EVALUATIONS = 60
+_FEW_ENTRIES, _LEVEL_STEP = 24, 0.02
 _PASSES_BEFORE_SWEEPS = 4
 
 
@@ -155,6 +156,26 @@ class Estimator:
             return 0.0, x
         better = x + np.clip(here / (behind - here), -1, 4) * way
         return self.difference(x, better, num_draws), better
+
+    def gain_in_levels(self, x: Any) -> tuple[float, Any]:
+        """The same, for a Newton step that shifts whole sites.
+
+        Group effects trade their common level against an intercept, which no diagonal can see.
+        """
+        layout, rows = (geometry := self.fixed.preconditioner.geometry).layout, []
+        for name in geometry.locations:
+            entries = np.flatnonzero(layout.entries({name}))
+            rows += [*entries[:, None]] if len(entries) <= _FEW_ENTRIES else [entries]
+        ways = np.zeros((len(rows), len(x)), self.zeros.dtype)
+        for way, entries in zip(ways, rows, strict=True):
+            way[entries] = _LEVEL_STEP
+        seed, count = self.new_seed(), 2 * MIRRORED_DRAWS
+        here, *moved = (ways @ self.at(p, count, seed=seed).gradient for p in (x, *(x + ways)))
+        curvature = np.nan_to_num(np.reshape(moved, (len(ways),) * 2) - here, posinf=0, neginf=0)
+        values, vectors = np.linalg.eigh((curvature + curvature.T).astype(float) / 2)
+        weights = np.where(values > 1e-7 * values.max(initial=0), here @ vectors / values, 0)
+        better = (x - vectors @ weights @ ways).astype(ways.dtype)
+        return self.difference(x, better, count), better
 
     def difference(self, x: Any, better: Any, num_draws: int) -> float:
         """The loss at `x` less that at `better`, on common draws."""

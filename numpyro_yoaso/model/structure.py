@@ -23,10 +23,12 @@ class Structure(NamedTuple):
     Attributes:
         hyperparameters: Small sites that are constrained, or that scale other latents.
         walks: By site, the axis along which the model takes its running total.
+        multipliers: All the sites that scale others.
     """
 
     hyperparameters: tuple[str, ...]
     walks: dict[str, int]
+    multipliers: frozenset[str]
 
 
 def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) -> Structure:
@@ -69,4 +71,8 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
         if is_candidate and sum(sizes[n] for n in (*chosen, name)) <= MOST_HYPERPARAMETERS:
             chosen.append(name)
     hyperparameters = tuple(name for name in sites if name in chosen)
-    return Structure(hyperparameters, {n: axis for n, axis in walks.items() if n not in chosen})
+    return Structure(
+        hyperparameters,
+        {n: axis for n, axis in walks.items() if n not in chosen},
+        frozenset(scales),
+    )

@@ -16,7 +16,7 @@ from numpyro_yoaso.core.density import LANES, Probe
 from numpyro_yoaso.optim.precision import Form, Precision
 
 _RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5
-_PRODUCTS = 256  # for one Hessian, as far as its draws can be chosen
+_PRODUCTS = 128  # for one Hessian, as far as its draws can be chosen
 _STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
 _SMALL_GAIN = 0.2  # nats
 

@@ -79,6 +79,17 @@ def test_a_latent_that_the_data_bound_is_right_or_not_converged():
     assert "impossible" in result.status
 
 
+def test_a_large_mean_field_fit_follows_the_valley_of_its_level():
+    def model(y):
+        level = sample("level", dist.Normal(0, 100))
+        effects = sample("effects", dist.Normal().expand([11_000]).to_event())
+        sample("y", dist.Normal(level + effects, 0.02), obs=y)
+
+    y = RNG.normal(3, 1, 11_000)
+    params = fit(yo.YOASOVI(model, AutoNormal(model)), y).params
+    assert params["level_auto_loc"] == approx(y.mean(), abs=0.015)
+
+
 def test_a_frozen_parameter_stays_put():
     def model():
         sample("y", dist.Normal(sample("m", dist.Normal()) + numpyro.param("a", 0.0)), obs=3.0)
