@@ -12,8 +12,11 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import SGD, Minimize
 from tqdm import tqdm
 
-from numpyro_yoaso import transporting
-from numpyro_yoaso.assembly import Assembly, Parts, Setup, initialize, with_cause
+from numpyro_yoaso.assembly import transported
+from numpyro_yoaso.assembly.general import Assembly, Setup
+from numpyro_yoaso.assembly.initialize import initialize
+from numpyro_yoaso.assembly.parts import Parts, with_cause
+from numpyro_yoaso.assembly.transported import TransportAssembly, TransportSetup
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.errors import Interrupted, warn_about
@@ -27,7 +30,6 @@ from numpyro_yoaso.fitting.settings import Settings
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, model_call
 from numpyro_yoaso.model.slips import check_model
-from numpyro_yoaso.transporting import TransportAssembly, TransportSetup
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
 
@@ -114,9 +116,9 @@ class Kernel(SVI):
             self.guide.adopt(self.guide.read(parts.args, parts.kwargs))
         started: tuple[Assembly | TransportAssembly, State] | str = ""
         if getattr(init_state, "transport", None) is not None:
-            started = transporting.resume(parts, init_state) or ""
+            started = transported.resume(parts, init_state) or ""
         elif warm_up and init_state is None:
-            started = warm_up() if (reason := transporting.obstacle(parts)) is None else reason
+            started = warm_up() if (reason := transported.obstacle(parts)) is None else reason
         if isinstance(started, str):
             rng_key = rng_key if init_state is None else init_state.rng_key
             chooses_loss = self.loss is self._chosen_loss
@@ -195,14 +197,15 @@ class Kernel(SVI):
         self.last_result, is_traced = None, is_transforming()
         bar = tqdm(desc="reading the model", total=num_steps, disable=is_traced or not progress_bar)
         with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            warm_up = functools.partial(transporting.start, parts, rng_key, init_params, 1, bar)
+            warm_up = functools.partial(transported.start, parts, rng_key, init_params, 1, bar)
             assembly, state = self._start(
                 parts, rng_key, init_params, init_state, None if is_traced else warm_up
             )
             if is_traced:
                 update = functools.partial(assembly.update, assembly.objective(state))
                 state = assembly.warm_up(state)
-                return self._result(parts, *scan_steps(update, state, num_steps), UNTESTED)
+                state, losses, trace = scan_steps(update, state, num_steps)
+                return self._result(parts, state, losses, trace, UNTESTED)
 
             def take_steps(loop: Loop) -> Outcome:
                 loop.announce("warm-up")
@@ -230,11 +233,9 @@ class Kernel(SVI):
         Args:
             rng_key: A JAX key of either kind.
             *args: The model's arguments. Unknown keywords go to the model too.
-            max_steps: When to give up: by default 100,000, or 10,000 past 20,000 parameters.
-            tolerance: How many nats the ELBO may be short of the guide's best. By default 0.1, or
-                0.002 a latent past 50.
-            num_starts: How many starts to try; the best on fresh draws is kept. By default 4; 16
-                for a small mixture; 1 with `init_params` or past 300 global latents.
+            max_steps: When to give up. `kernel.plan` shows the default, as for the next two.
+            tolerance: How many nats the ELBO may be short of the guide's best.
+            num_starts: How many starts to try; the best is kept. By default 1 with `init_params`.
             init_params: Values for `param` sites at the first start.
             init_state: An earlier result's state, to go on from.
             progress_bar: Whether to show progress.
@@ -257,7 +258,7 @@ class Kernel(SVI):
         with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
             check_model(parts.call, parts.run)
             warm_up = functools.partial(
-                transporting.start, parts, rng_key, init_params, num_starts, bar
+                transported.start, parts, rng_key, init_params, num_starts, bar
             )
             assembly, state = self._start(parts, rng_key, init_params, init_state, warm_up)
             plan, is_published = assembly.plan, self.settings.acceptance == "published"

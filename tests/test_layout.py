@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "posterior": {"core", "model", "guides"},
     "analysis": {"core", "model", "posterior"},
 }
+MAY_IMPORT["assembly"] = MAY_IMPORT.keys() - {"posterior", "analysis"}
 
 
 def imports(folder):

@@ -167,7 +167,8 @@ def assess(
     if target and not refine and LEAST_GRADIENTS * target.work > MOST_WORK:
         reason = (
             f"they would take {LEAST_GRADIENTS:,} gradients or more on all the data, "
-            f"{LEAST_GRADIENTS * target.work / MOST_WORK:.2g} times the budget; refine=True runs them"
+            f"{LEAST_GRADIENTS * target.work / MOST_WORK:.2g} times the budget; "
+            "refine=True runs them"
         )
         target = None
     affordable = int(np.clip(_WEIGHING_WORK / draws.program.one.width, 128, DRAWS_PER_REPEAT))

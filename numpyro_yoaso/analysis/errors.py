@@ -14,8 +14,8 @@ GOOD_ERRORS, TOLERABLE_ERRORS = (0.1, 1.1), (0.25, 1.25)
 class SiteReport:
     """What `diagnose` found for one latent site.
 
-    Errors are the guide's, on the unconstrained scale. For a site with several entries they are root
-    mean squares, over up to 256 of them. They are NaN where nothing could measure them.
+    Errors are the guide's, on the unconstrained scale. For a site with several entries they are
+    root mean squares, over up to 256 of them. They are NaN where nothing could measure them.
 
     Attributes:
         verdict: `"good"` if the guide has it right, `"corrected"` if the chains do, `"rough"` if

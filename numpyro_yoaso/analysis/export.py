@@ -32,8 +32,8 @@ from numpyro_yoaso.posterior.roles import find_roles
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
 _HOW_TO_ASK_FOR_LESS = (
-    "Ask for num_samples={count} or fewer, pass log_likelihood=False or posterior_predictive=False, "
-    "or choose sites with var_names."
+    "Ask for num_samples={count} or fewer, pass log_likelihood=False or "
+    "posterior_predictive=False, or choose sites with var_names."
 )
 
 

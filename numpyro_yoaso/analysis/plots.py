@@ -149,7 +149,8 @@ def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Fi
     for ax, name in zip(axes.flat, names, strict=False):
         (guide, better, weights), site = report.comparisons[name], report.sites[name]
         if guide.shape[1] == 1:
-            edges = np.linspace(*np.nanquantile(np.append(guide, better), [0.001, 0.999]), 31)
+            low, high = np.nanquantile(np.append(guide, better), [0.001, 0.999])
+            edges = np.linspace(low, high, 31)
             ax.hist(better[:, 0], edges, density=True, weights=weights, alpha=0.45, label=label)
             ax.hist(guide[:, 0], edges, density=True, histtype="step", color="C1", label="guide")
             ax.set_yticks([])

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, storable
 from numpyro_yoaso.analysis.saved import params_from
 from numpyro_yoaso.core.compat import arviz_container, arviz_groups
-from numpyro_yoaso.core.jaxprs import sources
 from numpyro_yoaso.core.options import check_no_collision
 from numpyro_yoaso.core.staging import Compiler, shapes_of, stage
 from numpyro_yoaso.model.arguments import adapt_arguments, model_call
@@ -82,6 +81,7 @@ def predict(
         raise TypeError("predict takes the model, then what to_arviz returned, then new arguments.")
     options = {"coords": coords, "dims": dims, "var_names": var_names, "rng_key": rng_key}
     check_no_collision(model, [name for name, v in options.items() if v is not None], "predict")
+    extend, redraw = ([names] if isinstance(names, str) else names for names in (extend, redraw))
     posterior = groups["posterior"].transpose(*SAMPLE_DIMS, ...)
     outcomes = {*groups.get("observed_data", ()), *groups.get("log_likelihood", ())}
     call, chains = Compiler.of(model), posterior.sizes["chain"]
@@ -97,7 +97,8 @@ def predict(
                 posterior[storable(name)].shape[2:] if storable(name) in posterior else None
             ),
             lambda name: bool({storable(name), storable(f"{name}_observed")} & outcomes),
-            *(([names] if isinstance(names, str) else names) for names in (extend, redraw)),
+            extend,
+            redraw,
             factors or {},
         )
         check_model(call, plan.run, "For a new group, enlarge its plate and name that in extend.")
@@ -149,7 +150,8 @@ def _read_sites(plan: Prediction, examples: dict) -> tuple[dict[str, sites.Varia
     variables: dict[str, sites.Variable] = {}
 
     def run(seed: jax.Array, stored: dict) -> dict:
-        trace, data = plan.trace(_key(seed), stored), {}
+        trace = plan.trace(_key(seed), stored)
+        data: dict[str, jax.Array] = {}
         for name, site in trace.items():
             if site["type"] == "sample" and site["is_observed"]:
                 variables[name] = sites.describe_observation(site)
@@ -159,8 +161,7 @@ def _read_sites(plan: Prediction, examples: dict) -> tuple[dict[str, sites.Varia
         return data
 
     traced = stage(run, SEED, examples)
-    labels = [frozenset()] * len(traced.constants) + [frozenset({"draw"})] * (1 + len(examples))
-    varies = dict(zip(sorted(traced.shapes), sources(traced.jaxpr, labels), strict=True))
+    varies = traced.varies()
     return variables, [name for name, depends in varies.items() if not depends]
 
 

@@ -137,7 +137,7 @@ class Diagnosis:
             )
         if self.mean_field:
             steps.append(
-                f"Sum {_names(self.mean_field)} out in the model, or use MCMC such as DiscreteHMCGibbs."
+                f"Sum {_names(self.mean_field)} out in the model, or use DiscreteHMCGibbs."
             )
         if self.point_masses:
             steps.append("Use a guide with a spread, such as AutoMixed or AutoNormal.")

@@ -17,9 +17,8 @@ def params_dataset(params: dict[str, Any], names: tuple[str, ...]) -> xarray.Dat
 
     def add(value: Any, path: list) -> None:
         if isinstance(value, Mapping | list | tuple):
-            is_mapping = isinstance(value, Mapping)
-            for key, item in value.items() if is_mapping else enumerate(value):
-                add(item, [*path, key if is_mapping else [key]])
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                add(item, [*path, key if isinstance(value, Mapping) else [key]])
         elif not jax.tree_util.all_leaves([value]):
             add(jax.tree.leaves(value), path)
         else:

@@ -107,7 +107,7 @@ def point_key(seed: jax.Array, index: Any, sequence: str, count: int = 1) -> jax
 
 def constant_key() -> jax.Array:
     """A key for a run whose random numbers do not matter. It needs no hashing to make."""
-    return jax.random.wrap_key_data(np.zeros(2, _U32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.zeros(2, _U32), impl="threefry2x32")
 
 
 def point_keys(seed: jax.Array, sequence: str, count: int) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where each parameter sits in the flat vector."""

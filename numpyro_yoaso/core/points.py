@@ -5,6 +5,7 @@ the unit cube, so averages are unbiased; together, the `count` points cover it e
 """
 
 import functools
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,13 @@ import numpy as np
 from jax import lax
 from scipy.stats import qmc
 
+Words = TypeVar("Words", jax.Array, np.ndarray)
 _U32 = np.uint32
 _SHUFFLE_BLOCK = 256
 _HALTON_DIMENSIONS = 1024
 
 
-def mix(x: jax.Array) -> jax.Array:
+def mix(x: Words) -> Words:
     """A bijective hash of 32-bit words (the MurmurHash3 finalizer)."""
     x = (x ^ (x >> _U32(16))) * _U32(0x85EBCA6B)
     x = (x ^ (x >> _U32(13))) * _U32(0xC2B2AE35)

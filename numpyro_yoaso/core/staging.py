@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from numpyro_yoaso.core.compat import is_transforming, quick_jit
+from numpyro_yoaso.core.jaxprs import sources
 
 # XLA simplifies around these, and data seldom produce them.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, -0.5)
@@ -51,7 +52,7 @@ class Staged:
 
     def __call__(self, *args: Any) -> Any:
         outputs = jax.core.eval_jaxpr(self.jaxpr, [], *self.constants, *jax.tree.leaves(args))
-        return jax.tree.structure(self.shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
     @property
     def jaxpr(self) -> Jaxpr:
@@ -73,6 +74,14 @@ class Staged:
                 sizes = [math.prod(getattr(out.aval, "shape", ())) for out in equation.outvars]
                 largest = max([largest, *sizes])
         return largest
+
+    def varies(self) -> Any:
+        """For each output, whether it depends on the arguments."""
+        labels = [
+            frozenset([i] * (i >= len(self.constants))) for i in range(len(self.jaxpr.invars))
+        ]
+        flags = map(bool, sources(self.jaxpr, labels))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), flags)
 
     def tree_flatten(self) -> tuple[list, _Program]:
         return self.constants, self.program
@@ -116,7 +125,9 @@ def stage(fn: Callable, *examples: Any) -> Staged:
 
 def _key_of(value: Any) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        return _key_of_jaxpr(getattr(value, "jaxpr", value)), _key_of(getattr(value, "consts", ()))
+        return _key_of_jaxpr(value if isinstance(value, Jaxpr) else value.jaxpr), _key_of(
+            getattr(value, "consts", ())
+        )
     if isinstance(value, tuple | list):
         return tuple(map(_key_of, value))
     if isinstance(value, np.ndarray | np.generic | float | complex):

@@ -45,7 +45,7 @@ class Progress(NamedTuple):
         return jax.device_put((losses, Trace(accepted > 0, chance, size, factor, skipped > 0)))
 
 
-def record_of(loss: jax.Array, trace: Trace, xp: Any = jnp) -> jax.Array:
+def record_of(loss: jax.Array, trace: Trace, *, xp: Any = jnp) -> jax.Array:
     return xp.stack([loss, *trace], dtype=loss.dtype)
 
 
@@ -74,6 +74,7 @@ def scan_steps(update: Callable[[State], tuple], state: State, length: int) -> t
                 "No finite step can be taken. Call run outside jit and vmap to learn the site."
             )
 
+    records: tuple
     state, records = jax.lax.scan(lambda s, _: update(s), state, length=length)
     is_stuck = (state.num_finite == 0) | (state.failures_in_a_row >= MAX_FAILURES)
     jax.debug.callback(raise_if, _in_every_lane(is_stuck))

@@ -111,18 +111,20 @@ class WhitenedTest:
     """Estimates the gap of a mean-field Gaussian on whitened noise.
 
     Attributes:
-        is_global: Which latents the others hang on.
+        is_free: Which latents the steps move.
+        is_global: Which the others hang on.
     """
 
     loop: Loop
     dynamics: Dynamics
+    is_free: np.ndarray
     is_global: np.ndarray
     rng: np.random.Generator
 
     def gap(self, x: np.ndarray, num_draws: int) -> Gap | None:
         """None if every batch has a draw without a density."""
         call = functools.partial(self.loop.call, work=work_of(x))
-        groups, unit = [], units_at(x, self.loop.step.optimizer.is_free, np)
+        groups, unit = [], units_at(x, self.is_free, np)
         for _ in range(-(-num_draws // LANES)):
             half = self.rng.standard_normal((len(x) // 3, LANES // 2), x.dtype)
             noise = np.concatenate([half, -half], 1)

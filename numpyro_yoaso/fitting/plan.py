@@ -78,6 +78,7 @@ class Plan:
         is_large = geometry.layout.size > MANY_PARAMETERS
         # A few fixed draws would overfit a network.
         is_pinned = not is_large and problem.num_weights <= DENSE_LIMIT
+        warm_up: str | None
         if is_pinned and problem.is_smooth and geometry.layout.size:
             warm_up = "L-BFGS"
         else:

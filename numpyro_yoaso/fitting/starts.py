@@ -51,7 +51,7 @@ def choose_start(
         if needs_trial:
             with contextlib.suppress(NoProgress):
                 loop.advance_to(min(_TRIAL_STEPS, max_steps), patience)
-        loss = estimator.at(loop.state.average, FRESH_DRAWS, seed=seed).loss
+        loss = float(estimator.at(loop.state.average, FRESH_DRAWS, seed=seed).loss)
         ends.append((loss, np.asarray(loop.state.average)))
         if number == 0 or loss < best_loss:
             best, best_loss = loop.progress, loss

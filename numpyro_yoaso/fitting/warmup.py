@@ -1,6 +1,7 @@
 """Warm-ups: L-BFGS on a few fixed draws finds the posterior's place and scale, where it can."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -82,7 +83,7 @@ def _shrink_start(fixed: FixedDraws, tuner: Tuner, state: State) -> State:
     x, geometry = state.anchor, tuner.geometry
     is_location = geometry.layout.mask(geometry.locations)
     on_a_draw = state.mutable_state, state.point_seed, state.step, jnp.zeros((), x.dtype)
-    scaled = functools.partial(jnp.where, is_location)
+    scaled: Callable = functools.partial(jnp.where, is_location)
     factors = jnp.array(_SHRINKAGES, x.dtype)
     losses = jax.lax.map(lambda by: fixed.draw(scaled(by * x, x), *on_a_draw).loss, factors)
     costs = jnp.nan_to_num(losses, nan=jnp.inf) + is_location.sum() * jnp.arange(len(factors))

@@ -277,7 +277,7 @@ def _substituted() -> dict[str, Any]:
     return given
 
 
-def _even_noise(count: int, size: int) -> np.ndarray:
+def _even_noise(count: int, size: int) -> jax.Array:
     """Standard normal draws in mirrored pairs, stratified in each dimension."""
     half = qmc.LatinHypercube(size, seed=0).random(count // 2)
     return ndtri(np.concatenate([half, 1 - half]).clip(1e-6, 1 - 1e-6))

@@ -67,8 +67,8 @@ def _bounds(site: dict) -> tuple | None:
     if isinstance(fn.support, constraints.integer_interval):
         return fn.support.lower_bound, fn.support.upper_bound
     raise ValueError(
-        f"Latent site {site['name']!r} is {type(fn).__name__}, whose values are unbounded or cannot "
-        "be listed, so no guide can be built for it. If it is data, pass the data. Otherwise "
+        f"Latent site {site['name']!r} is {type(fn).__name__}, whose values are unbounded or "
+        "cannot be listed, so no guide can be built for it. If it is data, pass them. Otherwise "
         "truncate it to a Categorical, sum it out, or write a guide and use Score_ELBO."
     )
 

@@ -55,7 +55,7 @@ class DiscreteDraw:
 
     def _padding(self, group: Group) -> Any:
         """Each masked entry is uniform and independent of the rest, and is no part of the model."""
-        total = 0
+        total: Any = 0
         for site in group.sites:
             entries = math.prod(site.shape) // math.prod(batch_shape(self.trace[site.name]))
             masked = group.to_rows(site.name, ~self._is_counted(site.name)).sum(1)

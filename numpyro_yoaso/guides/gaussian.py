@@ -114,7 +114,8 @@ class Gaussian:
 
     def sample(self, plates: dict, find_start: Callable[[jax.Array], dict]) -> dict[str, jax.Array]:
         """A draw. `find_start` takes a key, and is called only if a location has no value yet."""
-        values, found = {}, []
+        values: dict[str, jax.Array] = {}
+        found: list[dict] = []
 
         def start(names: Any, key: jax.Array) -> list[jax.Array]:
             found.extend([] if found else [self.start_from(find_start(key))])
@@ -167,9 +168,9 @@ class Gaussian:
         return Affine(self.mean(params), jnp.asarray(tril), apart)
 
     def params_of(self, affine: "Affine") -> dict[str, Any]:
-        names = [block.scale for block in self.blocks]
+        names = [str(block.scale) for block in self.blocks]
         scales = [affine.tril] * bool(self.joint) + [*split(affine.scale, self.apart).values()]
-        return split(affine.loc, self.loc_shapes) | dict(zip(names, scales, strict=True))  # type: ignore[arg-type]
+        return split(affine.loc, self.loc_shapes) | dict(zip(names, scales, strict=True))
 
 
 class Affine(NamedTuple):

@@ -162,7 +162,9 @@ def _along_rows(group: Group, description: Description, follow: Callable) -> Gro
         # A uniform prior does not depend on its own site, but has its rows.
         own = {name: Rows(at) for name, at in starts.items()}
         states = follow(starts)
-        rows = [states[name] if depends(states[name]) else own.get(name) for name in group.factors]
+        rows: list = [
+            states[name] if depends(states[name]) else own.get(name) for name in group.factors
+        ]
         is_apart = all(isinstance(state, Rows) for state in rows)
         if is_apart and all(rows[group.factors.index(n)].axis == at for n, at in starts.items()):
             found.append((any(state.lag for state in rows), [state.axis for state in rows]))

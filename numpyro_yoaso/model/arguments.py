@@ -157,7 +157,7 @@ def named_leaves(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
 
 def named_arrays(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
     """The numeric arrays among the arguments, and the numeric columns of their tables."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in named_leaves(model, args, kwargs).items():
         if isinstance(value, pd.DataFrame):
             found |= {f"{name}[{label!r}]": np.asarray(column) for label, column in value.items()}

@@ -28,7 +28,8 @@ MIXED = "mixed"
 _ZERO, _COUNTER, _NEGATIVE = "zero", "a scan's counter", "whether the counter is negative"
 State = Rows | str | None
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt
+_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh
+bessel_i0e bessel_i1e cbrt
 ceil clamp convert_element_type copy copy_p cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
 floor ge gt igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
 nextafter not or polygamma pow regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
@@ -79,15 +80,14 @@ def _through(equation: JaxprEqn, states: list[State]) -> State:
         return _COUNTER if name == "select_n" and states[:2] == [_NEGATIVE, _COUNTER] else None
     moved: list[State] = []
     for i, state in enumerate(states):
-        if isinstance(state, Rows) and state.axis is not None:
-            reads_a_row = name == "dynamic_slice" and not i and states[1 + state.axis] == _COUNTER
-            if reads_a_row and equation.params["slice_sizes"][state.axis] == 1:
-                state = Rows(None, state.lag)
-            elif (axis := _axis_after(equation, i, state.axis)) is None:
-                return MIXED
-            else:
-                state = Rows(axis, state.lag)
-        moved.append(state)
+        if not isinstance(state, Rows) or state.axis is None:
+            moved.append(state)
+        elif name == "dynamic_slice" and not i and states[1 + state.axis] == _COUNTER:
+            is_one_row = equation.params["slice_sizes"][state.axis] == 1
+            moved.append(Rows(None, state.lag) if is_one_row else MIXED)
+        else:
+            axis = _axis_after(equation, i, state.axis)
+            moved.append(MIXED if axis is None else Rows(axis, state.lag))
     return _join(moved)
 
 

@@ -24,7 +24,7 @@ _NONE = np.zeros(2, np.int32)
 
 
 def check_model(call: Compiler, run: ModelRun, advice: str = _CODES) -> None:
-    """Refuse a model that, on all its rows, indexes past the end of an array or crosses its rows."""
+    """Refuse a model that indexes past the end of an array, or crosses its rows."""
     description = describe(run)
     _check_broadcasting(description)
     subsampled = description.subsampled
@@ -63,7 +63,7 @@ def _check_broadcasting(description: Description) -> None:
                 raise ValueError(
                     f"Site {site.name!r} has data of shape {site.shape}, which broadcast against "
                     f"its distribution to {batch}: every row would be compared with every other. "
-                    "Flatten the column, as with y.ravel(). If it is meant, put both axes in plates."
+                    "Flatten the column with ravel(). If it is meant, put both axes in plates."
                 )
 
 
@@ -102,6 +102,7 @@ def _scan(equation: JaxprEqn, args: list, worst: jax.Array) -> tuple[list, jax.A
         return (outputs[: len(carry)], worst), outputs[len(carry) :]
 
     options = {name: equation.params[name] for name in ("length", "reverse")}
+    ys: list
     (carry, worst), ys = jax.lax.scan(advance, (carry, worst), xs, **options)
     return [*carry, *ys], worst
 

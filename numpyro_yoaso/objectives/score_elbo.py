@@ -48,7 +48,7 @@ def _plates(site: dict) -> set:
 
 
 def _plates_kept(terms: Callable, values: dict, sites: list[dict], guide_trace: dict) -> list[dict]:
-    """For each site's term: by draw that it depends on, the plates within which it provably does."""
+    """For each site's term: by draw that it depends on, the plates that provably confine it."""
     jaxpr, names = jax.make_jaxpr(terms)(values).jaxpr, sorted(values)
     causes = sources(jaxpr, [frozenset({name}) for name in names])
     kept: list[dict] = [{name: set() for name in cause} for cause in causes]

@@ -31,7 +31,8 @@ class Elimination:
     def of(cls, pattern: sp.csr_array, rank: np.ndarray, limit: int) -> "Elimination | None":
         """Minimum degree, many nodes a round. Ties go by `rank`. None past `limit` entries."""
         size, rng = pattern.shape[0], np.random.default_rng(0)
-        graph, nodes, order, entries = pattern, np.arange(size), [], []
+        graph, nodes, entries = pattern, np.arange(size), []
+        order: list[np.ndarray] = []
         while graph.nnz < len(nodes) ** 2:
             degree = np.diff(graph.indptr)
             priority = np.argsort(np.lexsort((rng.random(len(nodes)), rank[nodes], degree)))

@@ -214,7 +214,7 @@ class Conditionals:
         return now
 
     def anneal(self, at: Conditional) -> Conditional:
-        """Small steps on fresh draws, for a density so far from Gaussian that fixed ones mislead."""
+        """Small steps on fresh draws, where the density is so odd that fixed ones mislead."""
         rng, size = np.random.default_rng(0), len(self.rest)
         self._uses_stein = self.form.hessian_pattern is not None
         pairs, rates = (2 * LANES, _STEIN_RATES) if self._uses_stein else (LANES // 2, _PRICE_RATES)

@@ -111,7 +111,7 @@ def _curvature_axes(inner: Conditionals, at: Conditional, axes: np.ndarray) -> n
     # Far from the mode the curvature may have any sign, or none.
     values, vectors = np.linalg.eigh((changes + changes.T) / 2)
     root = steps @ vectors / np.sqrt(np.clip(np.abs(values), 0.02, 1e8))
-    lower = np.linalg.qr(root.T, "r").T
+    lower = np.linalg.qr(root.T).R.T
     return lower * np.sign(lower.diagonal())
 
 

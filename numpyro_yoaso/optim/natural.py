@@ -30,7 +30,7 @@ class NaturalState(NamedTuple):
 class NaturalGradient(Optimizer):
     """`is_free` is 0 at the hyperparameters.
 
-    Their spread is matched to their marginal density already, and the ELBO would only shrink it.
+    They are matched to their marginal density already, and the ELBO would only bias them.
     """
 
     is_free: Any
@@ -64,7 +64,7 @@ class NaturalGradient(Optimizer):
 
 
 def units_at(x: Any, is_free: Any, xp: Any = jnp) -> Any:
-    """For each parameter, a change that costs half a nat. Only free entries change their shape."""
+    """For each parameter, a change that costs half a nat. 0 unless its latent is free."""
     stretch = xp.exp(xp.split(x, 3)[1])
     return xp.concatenate([is_free * stretch, is_free * _LOG_SCALE_UNIT, is_free * _SKEW_UNIT])
 

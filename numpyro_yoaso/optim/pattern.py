@@ -36,7 +36,8 @@ def find_pattern(product: Product, among: np.ndarray, size: int) -> sp.csr_array
         if is_dense:
             break
     found.append(columns_of(product, among, size, among))
-    return graph_of(*map(np.concatenate, zip(*found, strict=True)), size)
+    rows, columns = map(np.concatenate, zip(*found, strict=True))
+    return graph_of(rows, columns, size)
 
 
 def _is_diagonal(product: Product, among: np.ndarray, size: int, rng: np.random.Generator) -> bool:
@@ -48,13 +49,16 @@ def _is_diagonal(product: Product, among: np.ndarray, size: int, rng: np.random.
     return not product(directions)[:, among][directions[:, among] == 0].any()
 
 
-def columns_of(product: Product, columns: np.ndarray, size: int, rows: np.ndarray) -> tuple:
+def columns_of(
+    product: Product, columns: np.ndarray, size: int, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The entries of these columns and rows that are not zero, at a product for each column."""
     found = [(rows[:0], rows[:0])]
     for some in np.split(columns, range(_COLOURS, len(columns), _COLOURS)) if len(columns) else ():
         column, row = np.nonzero(product(unit_vectors(some, size))[:, rows])
         found.append((rows[row], some[column]))
-    return tuple(map(np.concatenate, zip(*found, strict=True)))
+    row, column = map(np.concatenate, zip(*found, strict=True))
+    return row, column
 
 
 def unit_vectors(entries: np.ndarray, size: int) -> np.ndarray:

@@ -125,7 +125,8 @@ class Form:
 
         `regression` is an earlier one on the border, to start from.
         """
-        products, weights = product(self.directions), []
+        products = product(self.directions)
+        weights: list[float] = []
         for vector, row, column in self.constraints:
             number = len(products) - len(self.constraints) + len(weights)
             weights.append(products[number, row] / (vector[row] * vector[column]))

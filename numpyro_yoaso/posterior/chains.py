@@ -80,6 +80,8 @@ class Chains:
     target: Target
     tracked: dict[str, np.ndarray]
     rng: np.random.Generator
+    draws: Round = dataclasses.field(init=False)
+    _moments: np.ndarray = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self._dynamics, self._maps = self.target.dynamics(), self.target.stage_maps()

@@ -48,7 +48,7 @@ def assign_factors(trace: dict, given: Factors) -> tuple[dict[str, list[str]], l
 def refuse_unclear(names: tuple[str, ...]) -> None:
     if names:
         raise ValueError(
-            f"It is unclear whether the factors {[*names]} are a part of the likelihood. Say which, "
-            f"as in factors={{{names[0]!r}: ...}}: the name of the observed site whose rows it adds "
-            "to, True if it has rows of its own, or False if it is a penalty."
+            f"It is unclear whether the factors {[*names]} are a part of the likelihood. Say "
+            f"which, as in factors={{{names[0]!r}: ...}}: the name of the observed site whose rows "
+            "it adds to, True if it has rows of its own, or False if it is a penalty."
         )

@@ -184,6 +184,6 @@ def _check_kept(site: Site, shape: tuple[int, ...] | None, may_grow: bool, rows:
         if shape == site.shape:
             problem = f"lies in {label!r}, the plate of the predicted rows"
         raise ValueError(
-            f"Latent {name!r} {problem}. Pass extend=[{label!r}] if its first entries are the fitted "
-            f"ones, or redraw=[{label!r}] to draw all of them afresh."
+            f"Latent {name!r} {problem}. Pass extend=[{label!r}] if its first entries are the "
+            f"fitted ones, or redraw=[{label!r}] to draw all of them afresh."
         )

@@ -11,7 +11,6 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_yoaso.core.compat import is_in_scan
-from numpyro_yoaso.core.jaxprs import sources
 from numpyro_yoaso.core.staging import Staged, shapes_of, stage
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.structure import Group
@@ -72,7 +71,7 @@ def guided_values(guide_trace: dict) -> dict[str, Any]:
 
 def find_roles(fitted: Fitted, factors: Factors | None = None) -> Roles:
     """Run the guide and the model once, and refuse data that do not belong to the fit."""
-    found = []
+    found: list = []
 
     def run(seed: jax.Array) -> dict:
         guide_key, model_key = keys_of(seed, 2)
@@ -90,8 +89,7 @@ def find_roles(fitted: Fitted, factors: Factors | None = None) -> Roles:
 
     traced = stage(run, SEED)
     roles, known = found
-    labels = [frozenset()] * len(traced.constants) + [frozenset({"draw"})]
-    varies = dict(zip(sorted(traced.shapes), sources(traced.jaxpr, labels), strict=True))
+    varies = traced.varies()
     if constant := [key for key, depends in varies.items() if not depends]:
         wanted = stage(lambda: {key: traced(SEED)[key] for key in constant})
         known |= jax.device_get(fitted.call(Staged.__call__, wanted))

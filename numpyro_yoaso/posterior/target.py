@@ -79,7 +79,7 @@ class Target:
         def guide_noise(noise: jax.Array) -> jax.Array:
             return skewed(moved.reference.inverse(transform.affine(noise)), moved.skews[:, None])[0]
 
-        return cls(fitted, reading, moved.transport, guide_noise)
+        return cls(fitted, reading, moved.transport.__call__, guide_noise)
 
     @property
     def size(self) -> int:
@@ -104,7 +104,7 @@ class Target:
         return Dynamics.of(self.fitted.call, density, self.to_latents, self.size)
 
     def stage_maps(self) -> Staged:
-        """From lanes of the map's input: their latents, and the guide's input if they were noise."""
+        """From lanes of the map's input: their latents, and `guide_noise` of them."""
         lanes = jax.ShapeDtypeStruct((self.size, LANES), jnp.result_type(float))
         return stage(lambda w: (self.to_latents(w)[0], self.guide_noise(w)), lanes)
 
@@ -142,7 +142,8 @@ def _stock_map(guide: AutoGuide, params: dict, reading: Reading) -> Map:
         raise NotRefinable(f"no autoguide draws {', '.join(sorted(missing))}")
 
     def one(noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        own, values, volume = split(noise, gaussian.shapes), {}, 0.0
+        own, volume = split(noise, gaussian.shapes), jnp.zeros(())
+        values: dict[str, jax.Array] = {}
         for names, part in maps:
             found, change = part(jnp.concatenate([own[name].ravel() for name in names]))
             values, volume = values | found, volume + change

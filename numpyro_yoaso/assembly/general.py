@@ -1,101 +1,44 @@
-"""Puts a kernel's parts together for one call: the model as it is now, on these arguments."""
+"""The path for any guide, optimizer and loss: steps on the guide's own parameters."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.infer import Trace_ELBO
 from numpyro.infer.svi import SVIState
 from tqdm import tqdm
 
-from numpyro_yoaso.core.chunks import chunk_size_for
+from numpyro_yoaso.assembly.parts import Parts
 from numpyro_yoaso.core.geometry import Geometry
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Layout
-from numpyro_yoaso.core.objective import Draws, Optimizer
+from numpyro_yoaso.core.objective import Draws
 from numpyro_yoaso.core.staging import Compiler, Staged, stage
 from numpyro_yoaso.core.state import State
 from numpyro_yoaso.core.sweep import Sweep
 from numpyro_yoaso.fitting import search
 from numpyro_yoaso.fitting.estimate import FixedDraws
 from numpyro_yoaso.fitting.loop import Loop, NoProgress, Progress
-from numpyro_yoaso.fitting.plan import Plan, Problem
+from numpyro_yoaso.fitting.plan import Plan
 from numpyro_yoaso.fitting.search import Goal, Outcome
 from numpyro_yoaso.fitting.settings import Settings
 from numpyro_yoaso.fitting.starts import choose_start
 from numpyro_yoaso.fitting.stopping import Estimator
 from numpyro_yoaso.fitting.warmup import warm_up
-from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites, marginals
-from numpyro_yoaso.guides.stock import blocks_of, geometry_of, starting_near_zero
-from numpyro_yoaso.guides.transported import is_transport_name
-from numpyro_yoaso.model import faults
-from numpyro_yoaso.model.arguments import check_integers, is_array, named_arrays
-from numpyro_yoaso.model.description import describe, describe_trace, takes_all_rows
+from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites
+from numpyro_yoaso.model.description import describe
 from numpyro_yoaso.model.priors import prior_start
-from numpyro_yoaso.model.runs import ModelRun
-from numpyro_yoaso.model.sites import observe_numbers, sample_sites
+from numpyro_yoaso.model.sites import observe_numbers
 from numpyro_yoaso.objectives import QMC_ELBO
-from numpyro_yoaso.objectives.initialization import Initialization
 from numpyro_yoaso.objectives.traced import Loss, is_plain_mean
-from numpyro_yoaso.optim.acceptance import Acceptance
 from numpyro_yoaso.optim.given import GivenOptimizer
 from numpyro_yoaso.optim.preconditioner import Preconditioner
-from numpyro_yoaso.optim.shrinkage import Shrinkage
 from numpyro_yoaso.optim.step import Step
 from numpyro_yoaso.optim.tuner import Tuner
-
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """What the user gave a kernel, and the arguments of this call."""
-
-    model: Callable
-    guide: Callable
-    optim: Any
-    loss: Any
-    settings: Settings
-    args: tuple
-    kwargs: dict[str, Any]
-    forward_mode: bool
-    call: Compiler
-
-    def but(self, **changes: Any) -> "Parts":
-        return dataclasses.replace(self, **changes)
-
-    @property
-    def run(self) -> ModelRun:
-        return ModelRun.here(self.model, self.args, self.kwargs)
-
-    def check_integers(self, program: Any) -> None:
-        check_integers(self.model, self.args, self.kwargs, jax.tree.leaves(program))
-
-    def explain(self, params: dict, state: State) -> Exception:
-        """The error for a fit that can take no step from `state`."""
-        state = state._replace(failures_in_a_row=jnp.zeros_like(state.failures_in_a_row))
-        params, model = params | (state.mutable_state or {}), observe_numbers(self.model)
-        return faults.explain(model, self.guide, params, self.args, self.kwargs, state)
-
-    def step(self, draws: Draws, optimizer: Optimizer, plan: Plan) -> Step:
-        settings, tempering = self.settings, self.settings.tempering
-        if tempering is not None:
-            schedule = tempering if callable(tempering) else lambda _, fixed=tempering: fixed
-            tempering = stage(schedule, np.int32(1))
-        return Step(
-            draws,
-            optimizer,
-            Acceptance(settings.acceptance, settings.form, tempering),
-            Shrinkage(settings.shrinkage, max(50 // draws.count, 10)),
-            settings.average,
-            plan.leniency,
-            plan.saves_compiling,
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,109 +51,21 @@ class Setup:
     """
 
     geometry: Geometry
-    constrain: Callable[[dict], dict]
+    constrain: functools.partial
     fixed: dict[str, Any]
     plan: Plan
     chunk_size: int
 
     def params(self, call: Compiler, state: State) -> dict[str, Any]:
-        transforms = self.constrain.args[0]  # type: ignore[attr-defined]
-        return (
-            call(_constrain, _Static(self.geometry.layout), transforms, state.average) | self.fixed
-        )
+        transforms = self.constrain.args[0]
+        return call(_constrain, self.geometry.layout, transforms, state.average) | self.fixed
 
     def assemble(self, parts: Parts) -> "Assembly":
         return Assembly(parts, self)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    layout: Layout
-
-
-def _constrain(static: _Static, transforms: dict, x: jax.Array) -> dict[str, Any]:
-    return numpyro.infer.util.transform_fn(transforms, static.layout.unflatten(x))
-
-
-def _flatten(static: _Static, params: dict) -> jax.Array:
-    return static.layout.flatten(params)
-
-
-def initialize(
-    parts: Parts, rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str
-) -> tuple["Assembly", State]:
-    """NumPyro's own initialization, tried again where it refuses a model that can be fitted.
-
-    `obstacle` is what kept the guide from having a transport map, if anything did.
-    """
-    attempt = functools.partial(_initialize, rng_key, init_params, chooses_loss, obstacle)
-    # NumPyro refuses a first draw that is out of range, though most others may be fine.
-    for validation in contextlib.nullcontext(), numpyro.validation_enabled(False):
-        try:
-            with validation:
-                return attempt(parts)
-        except (RuntimeError, ValueError) as error:
-            if not faults.is_about_values(error):
-                raise
-    try:
-        with numpyro.validation_enabled(False), starting_near_zero(parts.guide):
-            return attempt(parts)
-    except (RuntimeError, ValueError) as error:
-        fault = faults.explain(parts.model, None, {}, parts.args, parts.kwargs, None)
-        if fault.site is None:
-            raise
-        # The state that the data would have given without their NaNs.
-        args, kwargs = jax.tree.map(faults.fill_in, (parts.args, parts.kwargs))
-        with contextlib.suppress(RuntimeError, ValueError):
-            fault.state = attempt(parts.but(args=args, kwargs=kwargs))[1]
-        raise fault from error
-
-
-def _initialize(
-    rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str, parts: Parts
-) -> tuple["Assembly", State]:
-    model, guide = observe_numbers(parts.model), parts.guide
-    found = Initialization.run(
-        model, guide, parts.loss, rng_key, init_params, parts.args, parts.kwargs
-    )
-    if chooses_loss and type(loss := found.default_loss()) is not type(parts.loss):
-        parts = parts.but(loss=loss)
-    found.check(parts.loss)
-    fixed = {name: v for name, v in found.params.items() if is_transport_name(name)}
-    params = {name: v for name, v in found.params.items() if name not in fixed}
-    geometry = geometry_of(guide, params, found.transforms, found.subsampled)
-    description = describe_trace(found.model_trace)
-    reading = guide.reading if isinstance(guide, AutoMixed) else None
-    drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
-    values = reading.values_per_draw if reading else description.num_values + drawn
-    problem = Problem(
-        guide=reading.summary if reading else getattr(guide, "__name__", type(guide).__name__),
-        geometry=geometry,
-        num_weights=Layout.of({n: v for n, v in params.items() if not is_array(v)}).size,
-        num_values=description.num_values,
-        values_per_draw=max(values, 1),
-        num_data=sum(a.size for a in named_arrays(parts.model, parts.args, parts.kwargs).values()),
-        plates=found.random_plates,
-        takes_all_rows=bool(found.subsampled) and takes_all_rows(parts.run, found.subsampled),
-        is_smooth=found.is_smooth(parts.loss),
-        is_mixture=bool(description.component_counts),
-    )
-    plan = Plan.of(problem)
-    if obstacle:
-        plan = dataclasses.replace(plan, guide=f"{plan.guide}; no transport map, as {obstacle}")
-    if parts.optim is not None:
-        plan = dataclasses.replace(plan, leniency=1.0)
-    setup = Setup(geometry, found.constrain_fn, fixed, plan, chunk_size_for(values))
-    assembly = Assembly(parts, setup)
-    assembly.marginals = [*marginals(guide, found.model_trace, params)]
-    if counts := description.component_counts:
-        arrays = named_arrays(parts.model, parts.args, parts.kwargs).values()
-        shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
-        num_rows = max((shape[0] for shape in shapes if shape), default=1)
-        assembly.components = Components(geometry.layout, assembly.marginals, counts, num_rows)
-    x = parts.call(_flatten, _Static(geometry.layout), params)
-    return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)
+def _constrain(layout: Layout, transforms: dict, x: jax.Array) -> dict[str, Any]:
+    return numpyro.infer.util.transform_fn(transforms, layout.unflatten(x))
 
 
 class Assembly:
@@ -279,7 +134,7 @@ class Assembly:
         self.parts.check_integers(objective)
         return Loop(self.parts.call, self.step, objective, Progress(state), bar)
 
-    def update(self, objective: Staged, state: State) -> tuple:
+    def update(self, objective: Any, state: State) -> tuple:
         return self.parts.call(Step.__call__, self.step, objective, state)
 
     def evaluate(self, state: State) -> jax.Array:
@@ -301,7 +156,7 @@ class Assembly:
         else:
             reference = functools.partial(self._reference, loop)
             outcome = search.fit_with_optimizer(estimator, reference, goal)
-        states = [loop.state, *(loop.state._replace(average=x) for x in others)]
+        states = [loop.state, *(loop.state._replace(average=jax.device_put(x)) for x in others)]
         best, *rest = (self.setup.params(self.parts.call, state) for state in states)
         return outcome._replace(rivals=disputed_sites(self.marginals, best, rest, self.components))
 
@@ -359,27 +214,3 @@ class Assembly:
     def explain(self, state: State) -> Exception:
         params = self.setup.params(self.parts.call, state._replace(average=state.anchor))
         return self.parts.explain(params, state)
-
-
-def with_cause(outcome: Outcome, parts: Parts, params: dict[str, Any]) -> Outcome:
-    """`outcome`, with what the model and the fitted parameters say of it."""
-    if outcome.status.startswith("diverged"):
-        return outcome
-    for block in (block for block in blocks_of(parts.guide, params) if block.scale):
-        loc, scale = np.ravel(params[block.loc]), np.asarray(params[block.scale])  # type: ignore[index]
-        sds = np.linalg.norm(scale.astype(float), axis=1) if block.is_full_rank else scale.ravel()
-        is_lost = sds < 2 * np.spacing(np.abs(loc))
-        if names := [name for name, entries in block.entries.items() if is_lost[entries].any()]:
-            way_out = "Call numpyro.enable_x64(), or centre" if loc.itemsize < 8 else "Centre"
-            status = (
-                f"not converged: the posterior of {', '.join(names)} is narrower than {loc.dtype} "
-                f"can resolve at its size. {way_out} the data."
-            )
-            return outcome._replace(converged=False, status=status)
-    sites = {} if outcome.converged else describe(parts.run).latents
-    if flat := ", ".join(name for name, site in sites.items() if site.is_flat):
-        hint = (
-            f"If the gap does not fall, the flat prior on {flat} may leave the posterior improper."
-        )
-        return outcome._replace(status=f"{outcome.status} {hint}")
-    return outcome

@@ -12,7 +12,8 @@ from numpyro import handlers
 from numpyro.infer import Trace_ELBO
 from tqdm import tqdm
 
-from numpyro_yoaso.assembly import Parts
+from numpyro_yoaso.assembly.parts import Parts
+from numpyro_yoaso.assembly.warm_up import NoTransport, WarmUp
 from numpyro_yoaso.core.compat import active_handlers
 from numpyro_yoaso.core.density import Dynamics
 from numpyro_yoaso.core.keys import words_of
@@ -31,7 +32,6 @@ from numpyro_yoaso.guides.transported import Transported
 from numpyro_yoaso.model.runs import CONDITIONING
 from numpyro_yoaso.optim import natural
 from numpyro_yoaso.optim.step import Step
-from numpyro_yoaso.warm_up import NoTransport, WarmUp
 
 _GLOBAL_SITE = 16  # latents
 
@@ -88,7 +88,7 @@ class TransportSetup:
         return own | state.transport._replace(skews=skews).params(self.gaussian.prefix)
 
     def assemble(self, parts: Parts) -> "TransportAssembly":
-        return TransportAssembly(parts, self, parts.guide.read(parts.args, parts.kwargs))  # type: ignore[attr-defined]
+        return TransportAssembly(parts, self, parts.guide.read(parts.args, parts.kwargs))
 
 
 class TransportAssembly:
@@ -119,7 +119,7 @@ class TransportAssembly:
     def adopt(self, state: State) -> State:
         return state
 
-    def update(self, objective: Dynamics, state: State) -> tuple:
+    def update(self, objective: Any, state: State) -> tuple:
         return natural.take_step(self.step, objective, state)
 
     def evaluate(self, state: State) -> jax.Array:
@@ -127,10 +127,10 @@ class TransportAssembly:
         return self.update(self.objective(state), state._replace(optim_state=optim_state))[1][0]
 
     def _chunk(self, _: Step, dynamics: Dynamics, state: State, length: int, patience: int) -> Any:
-        records = []
+        records: list = []
         while len(records) < length and int(state.acceptance.rejections_in_a_row) < patience:
             state, outcome = self.update(dynamics, state)
-            records.append(record_of(*jax.device_get(outcome), np))
+            records.append(record_of(*jax.device_get(outcome), xp=np))
         return state, len(records), np.reshape(records, (-1, 6))
 
     def loop(self, state: State, bar: tqdm) -> Loop:
@@ -142,7 +142,9 @@ class TransportAssembly:
         shapes = self.reading.gaussian.shapes.values()
         sizes = np.array([*map(math.prod, shapes)])
         rng = np.random.default_rng([*words_of(loop.state.rng_key), int(loop.state.step)])
-        test = WhitenedTest(loop, loop.objective, np.repeat(sizes <= _GLOBAL_SITE, sizes), rng)
+        test = WhitenedTest(
+            loop, loop.objective, self.setup.is_free, np.repeat(sizes <= _GLOBAL_SITE, sizes), rng
+        )
         return test.converge(goal)._replace(rivals=self.rivals)
 
     def explain(self, state: State) -> Exception:
@@ -153,7 +155,7 @@ def resume(parts: Parts, state: State) -> tuple[TransportAssembly, State] | None
     """With a fresh state on the same map. None unless `state` is of a kernel like this one."""
     if obstacle(parts) is not None:
         return None
-    reading = parts.guide.reading  # type: ignore[attr-defined]
+    reading = parts.reading
     if len(state.transport.transport.order) != reading.gaussian.size:
         return None
     plan = Plan.with_transport("as in the state", reading.gaussian.size, reading.values_per_draw)
@@ -167,7 +169,7 @@ def start(
     parts: Parts, rng_key: jax.Array, init_params: dict | None, num_starts: int | None, bar: tqdm
 ) -> tuple[TransportAssembly, State] | str:
     """Warm up. If that fails, the reason."""
-    reading = parts.guide.reading  # type: ignore[attr-defined]
+    reading = parts.reading
     plan = Plan.with_transport("", reading.gaussian.size, reading.values_per_draw)
     count = num_starts or (1 if init_params else plan.num_starts)
     warm_up = WarmUp(parts, rng_key, init_params, count, not num_starts, bar.set_description_str)

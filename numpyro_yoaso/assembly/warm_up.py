@@ -14,7 +14,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.infer import init_to_uniform
 from threadpoolctl import threadpool_limits
 
-from numpyro_yoaso.assembly import Parts
+from numpyro_yoaso.assembly.parts import Parts
 from numpyro_yoaso.core.density import Probe
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.staging import Staged, stage
@@ -172,7 +172,7 @@ class _Starts:
         )
 
     def __call__(self, number: int) -> np.ndarray:
-        gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn  # type: ignore[attr-defined]
+        gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn
         # In mirrored pairs, so that a mode's reflection is found too.
         pair, sign = (number + 1) // 2, (-1) ** number
         rng = np.random.default_rng([*words_of(self.rng_key), pair])
