@@ -14,7 +14,15 @@ METHODS = {
 GROUPS = {
     "Kernels": ("YOASOVI", "QMCSVI", "JamesSteinSVI", "Result", "Trace"),
     "Guide and losses": ("AutoMixed", "QMC_ELBO", "Score_ELBO"),
-    "Analysis": ("to_arviz", "diagnose", "Diagnosis", "plot_fit"),
+    "Analysis": (
+        "to_arviz",
+        "diagnose",
+        "Diagnosis",
+        "SiteReport",
+        "predict",
+        "plot_fit",
+        "plot_sites",
+    ),
 }
 
 
@@ -34,7 +42,7 @@ def markdown(docstring):
 
 def entry(name, value):
     is_record = inspect.isclass(value) and (
-        issubclass(value, tuple | BaseException) or name == "Diagnosis"
+        issubclass(value, tuple | BaseException) or name in ("Diagnosis", "SiteReport")
     )
     call = "" if is_record else f"`{name}{signature(value)}`\n\n"
     return f"### {name}\n\n{call}{markdown(inspect.getdoc(value))}\n"

@@ -57,6 +57,12 @@ def test_the_clusters_are_the_species(tmp_path):
     assert float(re.search(r"species: ([\d.]+)", output)[1]) > 0.7
 
 
+def test_a_saved_hierarchy_predicts_in_a_new_process(tmp_path):
+    assert "corrected" in run_example("hierarchy.py", "fit", "--out", tmp_path)
+    run_example("hierarchy.py", "predict", "--out", tmp_path)
+    assert (tmp_path / "hierarchy_prediction.png").exists()
+
+
 @pytest.mark.parametrize("script", ["workflow.py", "categorical_vae.py"])
 def test_examples_draw_their_pictures(script, tmp_path):
     run_example(script, "--quick", "--out", tmp_path)

@@ -26,6 +26,7 @@ class Setting:
     out: Path
     quick: bool
     jobs: int
+    references: Path | None = None
 
     def posteriors(self):
         return posteriors.simulated() if self.quick else posteriors.load(self.data)

@@ -1,10 +1,10 @@
 """Runs the benchmarks, and writes the tables and plots of docs/benchmarks.md.
 
-    python examples/benchmarks/run.py --data DIR [--docs] [SECTION ...]
+    python examples/benchmarks/run.py --data DIR --references DIR [--docs] [SECTION ...]
     python examples/benchmarks/run.py --quick
 
-DIR holds `posteriordb/` and `fcps/`. A quick run uses small simulated data and only shows that
-every section works.
+docs/benchmarks.md says what the folders hold. A quick run uses small simulated data and only shows
+that every section works.
 """
 
 import argparse
@@ -17,10 +17,13 @@ import mixtures
 import scale
 import self_tuned
 import straight_through
+import structured
 from common import Setting
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 SECTIONS = {
+    "structured": structured.scoreboard,
+    "trust": structured.trust,
     "self-tuned": self_tuned.report,
     "rates": lambda setting: {"rates": drop_in.rates(setting)},
     "overheads": lambda setting: {
@@ -55,6 +58,7 @@ def main():
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--references", type=Path)
     parser.add_argument("--out", type=Path, default=Path("output/benchmarks"))
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--jobs", type=int, default=2, help="worker processes")
@@ -64,10 +68,13 @@ def main():
         parser.error(f"no such section: {', '.join(unknown)}")
     if not (options.quick or (options.data and (options.data / "posteriordb").is_dir())):
         parser.error("pass --data with a folder that holds posteriordb/ and fcps/, or --quick")
+    needs_references = {"structured", "trust"} & {*(options.sections or SECTIONS)}
+    if needs_references and not (options.quick or options.references):
+        parser.error("the structured posteriors need --references")
     if options.quick and options.docs:
         parser.error("a quick run's figures do not belong in the docs")
     options.out.mkdir(parents=True, exist_ok=True)
-    setting = Setting(options.data, options.out, options.quick, options.jobs)
+    setting = Setting(options.data, options.out, options.quick, options.jobs, options.references)
     for section in options.sections or SECTIONS:
         tables = SECTIONS[section](setting)
         for name, table in tables.items():

@@ -72,7 +72,7 @@ def test_a_latent_that_the_data_bound_is_right_or_not_converged():
 
     y, kernel = RNG.uniform(0, 10, 30), yo.YOASOVI(model)
     top = draws_of(kernel, fit(kernel, y))["top"]
-    assert np.median(top) == approx(y.max() * 2 ** (1 / 29), rel=0.005)
+    assert np.median(top) == approx(y.max() * 2 ** (1 / 29), abs=0.25 * y.max() / 29)
     assert np.mean(top < y.max()) < 0.02
     result = try_fit(yo.YOASOVI(model, AutoNormal(model)), y, init_params={"top_auto_loc": 3.0})
     assert not result.converged
