@@ -70,10 +70,10 @@ class WarmUp:
             if not gaussian.apart and _is_walled_in(inner, modes.best.at):
                 raise NoTransport("the density ends near its mode")
             self.announce("tracing the hyperparameters")
-            transport, sweeps = build_transport(inner, modes.best)
+            transport, mean, sweeps = build_transport(inner, modes.best)
             if not all(np.isfinite(array).all() for array in transport):
                 raise NoTransport("the curvature is not finite")
-            reference = _reference(inner, modes, sweeps, gaussian)
+            reference = _reference(inner, modes, mean, sweeps, gaussian)
         self.evaluations += inner.probe.evaluations
         transported = Transported(reference, transport, None, reading.turns)
         arrays = jax.tree.map(lambda a: np.asarray(a, inner.probe.dtype, order="C"), transported)
@@ -193,7 +193,9 @@ class _Starts:
         return point
 
 
-def _reference(inner: Conditionals, modes: Modes, sweeps: np.ndarray, gaussian: Gaussian) -> Affine:
+def _reference(
+    inner: Conditionals, modes: Modes, mean: np.ndarray, sweeps: np.ndarray, gaussian: Gaussian
+) -> Affine:
     """A Gaussian with about the latents' moments."""
     at = modes.best.at
     count = sum(map(math.prod, gaussian.joint.values()))
@@ -205,7 +207,7 @@ def _reference(inner: Conditionals, modes: Modes, sweeps: np.ndarray, gaussian: 
     if not (variances < 1e30).all():
         raise NoTransport("the posterior has no bounded spread")
     tril = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal() + 1e-30))
-    return Affine(inner.join(at.hyper, at.mean[None])[0], tril, np.sqrt(variances[count:]))
+    return Affine(mean, tril, np.sqrt(variances[count:]))
 
 
 def _summary(reading: Reading, structure: Structure, form: Form) -> str:

@@ -18,6 +18,7 @@ from numpyro_yoaso.optim.precision import Form, Precision
 _RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5
 _PRODUCTS = 128  # for one Hessian, as far as its draws can be chosen
 _STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
+_MOST_DIVERGENCE = 0.05  # nats a latent
 _SMALL_GAIN = 0.2  # nats
 
 
@@ -130,7 +131,10 @@ class Conditionals:
         mean = grads.mean(0)
         elbo = densities.mean() + at.precision.volume
         elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
-        at = at._replace(log_marginal=elbo + _divergence(densities + np.sum(noise**2, 1) / 2))
+        # The estimate holds for many small faults. One gross fault would pass for a peak.
+        most = 1 + _MOST_DIVERGENCE * len(self.rest)
+        shortfall = min(_divergence(densities + np.sum(noise**2, 1) / 2), most)
+        at = at._replace(log_marginal=elbo + shortfall)
         return at._replace(elbo=elbo, grad=self.pull(mean[None])[0], hyper_grad=mean[self.hyper])
 
     def start(self, point: np.ndarray) -> Conditional | None:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline, make_interp_spline
 from scipy.linalg import solve_triangular
 from scipy.optimize import lsq_linear
-from scipy.special import ndtr
+from scipy.special import ndtr, softmax
 
 from numpyro_yoaso.core.transport import KNOTS, Transport, warp_basis
 from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_noise
@@ -192,8 +192,8 @@ def _fields(at: Conditional, centre: np.ndarray) -> np.ndarray:
     )
 
 
-def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndarray]:
-    """The map, and how far each latent moves for a standard deviation along each axis."""
+def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndarray, np.ndarray]:
+    """The map, the latents' mean, and how far they move for an sd along each axis."""
     elimination, centre, size = inner.form.elimination, mode.at.mean, len(inner.rest)
     profiles = [_profile(inner, mode, axis) for axis in range(len(inner.hyper))]
     base = _fields(mode.at, centre)
@@ -211,7 +211,8 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
         table[:, scaled] = (table[:, scaled] - anchors) * np.exp(-table[:, log_scales])[:, owner]
 
     hyper, slopes, changes, sweeps = mode.at.hyper.copy(), [], [], []
-    middle = base.copy()
+    middle, peak = base.copy(), inner.join(hyper, centre[None])[0]
+    mean, weights = peak.copy(), softmax(-(KNOTS**2) / 2)
     for axis, (profile, table) in enumerate(zip(profiles, tables, strict=True)):
         places = np.array([*profile])
         median, slope = _warp(places, np.array([at.log_marginal for at in profile.values()]))
@@ -221,6 +222,7 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
         points = mix @ np.array([inner.join(at.hyper, at.mean[None])[0] for at in profile.values()])
         middle += at_knots[is_middle][0] - base
         hyper += median * mode.axes[:, axis]
+        mean += weights @ points - peak
         slopes.append(slope)
         changes.append(at_knots[~is_middle] - at_knots[is_middle])
         sweeps.append((points[KNOTS == 1] - points[KNOTS == -1])[0] / 2)
@@ -247,4 +249,4 @@ def build_transport(inner: Conditionals, mode: Mode) -> tuple[Transport, np.ndar
         ),
         previous=position[inner.previous[order]] if (inner.previous >= 0).any() else np.zeros(0),
     )
-    return transport, np.reshape(sweeps, (len(hyper), inner.probe.size))
+    return transport, mean, np.reshape(sweeps, (len(hyper), inner.probe.size))
