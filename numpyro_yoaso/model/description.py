@@ -184,8 +184,9 @@ def _describe_site(site: dict, sizes: dict[str, int]) -> Site:
 
 def _component_counts(trace: dict) -> list[int]:
     sites = sample_sites(trace)
-    # A mixture that is summed by hand shows only as weights and a factor.
-    has_factor = any(isinstance(base_distribution(site["fn"]), dist.Unit) for site in sites)
+    # A mixture that is summed by hand shows only as weights, and a factor in place of data.
+    observed = [base_distribution(site["fn"]) for site in sites if site["is_observed"]]
+    has_factor = bool(observed) and all(isinstance(fn, dist.Unit) for fn in observed)
     counts = set()
     for site in sites:
         fn = base_distribution(site["fn"])

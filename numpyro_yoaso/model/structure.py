@@ -15,6 +15,7 @@ from numpyro_yoaso.model.description import Site
 
 # Each one costs a few Hessians at every stage of a warm-up.
 MOST_HYPERPARAMETERS = 24
+_SMALL_SITE = 4
 
 
 class Structure(NamedTuple):
@@ -62,12 +63,11 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
     sources(jaxpr, [frozenset({name}) for name in names], visit)
 
     chosen: list[str] = []
-    largest = max(sizes.values())
     for name in sorted(sites, key=lambda name: (sizes[name], sites[name].is_on(constraints.real))):
-        is_real = sites[name].is_on(constraints.real)
-        is_candidate = not (is_real or sites[name].is_on(constraints.circular)) or (
-            name in scales and sizes[name] <= min(4, largest)
-        )
+        # A larger site is a group's own effects, as a rule, unless it is constrained and scales.
+        is_real, is_small = sites[name].is_on(constraints.real), sizes[name] <= _SMALL_SITE
+        is_candidate = sum([not is_real, name in scales, is_small]) >= 2
+        is_candidate &= not sites[name].is_on(constraints.circular)
         if is_candidate and sum(sizes[n] for n in (*chosen, name)) <= MOST_HYPERPARAMETERS:
             chosen.append(name)
     hyperparameters = tuple(name for name in sites if name in chosen)

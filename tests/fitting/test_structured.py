@@ -161,6 +161,18 @@ def test_crossed_effects_that_cost_too_much_keep_their_level_right(monkeypatch):
     assert "cost too much" in " ".join(str(kernel.plan).split())
 
 
+def test_a_small_field_with_a_share_is_no_mixture_and_group_rates_are_no_hyperparameters():
+    def model(y):
+        share = sample("share", dist.Beta(1, 1))
+        factor("penalty", -share)
+        with plate("groups", len(y)):
+            sample("y", dist.Binomial(20, sample("rate", dist.Beta(9 * share, 9))), obs=y)
+
+    kernel = yo.YOASOVI(model)
+    fit(kernel, np.arange(10))
+    assert kernel.plan.guide.startswith("skewed in share; Gaussian in 10 latents")
+
+
 @pytest.fixture(scope="module")
 def funnel():
     group, y, scaled = grouped(8, 0.3)
