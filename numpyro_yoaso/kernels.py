@@ -110,6 +110,7 @@ class Kernel(SVI):
         init_params: dict | None,
         init_state: Any = None,
         warm_up: Callable[[], tuple[TransportAssembly, State] | str] | None = None,
+        counts_steps: bool = True,
     ) -> tuple[Assembly | TransportAssembly, State]:
         """Read the model anew. A resumed state needs that too, as the kernel may be fresh."""
         if isinstance(self.guide, AutoMixed):
@@ -118,7 +119,8 @@ class Kernel(SVI):
         if getattr(init_state, "transport", None) is not None:
             started = transported.resume(parts, init_state) or ""
         elif warm_up and init_state is None:
-            started = warm_up() if (reason := transported.obstacle(parts)) is None else reason
+            reason = transported.obstacle(parts, counts_steps)
+            started = warm_up() if reason is None else reason
         if isinstance(started, str):
             rng_key = rng_key if init_state is None else init_state.rng_key
             chooses_loss = self.loss is self._chosen_loss
@@ -260,7 +262,7 @@ class Kernel(SVI):
             warm_up = functools.partial(
                 transported.start, parts, rng_key, init_params, num_starts, bar
             )
-            assembly, state = self._start(parts, rng_key, init_params, init_state, warm_up)
+            assembly, state = self._start(parts, rng_key, init_params, init_state, warm_up, False)
             plan, is_published = assembly.plan, self.settings.acceptance == "published"
             goal = Goal(
                 max_steps or plan.max_steps,

@@ -174,11 +174,10 @@ class WeightedDraws:
         khats: list[float] = []
         while len(khats) < max(MIN_REPEATS, MAX_REPEATS * min(num_samples / DRAWS_PER_REPEAT, 1)):
             khats.append(estimate_khat(self.extend(num_samples).log_weights, rng))
-            if (
-                stops_early
-                and not np.nan_to_num(self.record.log_weights, nan=-1e30).clip(-1e30, 1e30).std()
-                < 1
-            ):
+            spread = np.nan_to_num(self.record.log_weights, nan=-1e30).clip(-1e30, 1e30).std()
+            # Of weights this even, costly repeats would measure only the noise that is added.
+            is_even = spread < KHAT_NOISE / 2 and np.mean(khats) < threshold
+            if (stops_early and not spread < 1) or (is_even and num_samples < DRAWS_PER_REPEAT):
                 break
             margin = 3 * spread_at_threshold / math.sqrt(len(khats))
             if len(khats) >= MIN_REPEATS and abs(np.mean(khats) - threshold) > margin:

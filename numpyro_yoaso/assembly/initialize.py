@@ -94,9 +94,7 @@ def _initialize(
     assembly = Assembly(parts, setup)
     assembly.marginals = [*marginals(guide, found.model_trace, params)]
     if counts := description.component_counts:
-        arrays = named_arrays(parts.model, parts.args, parts.kwargs).values()
-        shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
-        num_rows = max((shape[0] for shape in shapes if shape), default=1)
+        num_rows = parts.count_rows(description)
         assembly.components = Components(geometry.layout, assembly.marginals, counts, num_rows)
     x = parts.call(Layout.flatten, geometry.layout, params)
     return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)

@@ -18,8 +18,8 @@ from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.stock import blocks_of
 from numpyro_yoaso.model import faults
-from numpyro_yoaso.model.arguments import check_integers
-from numpyro_yoaso.model.description import describe
+from numpyro_yoaso.model.arguments import check_integers, named_arrays
+from numpyro_yoaso.model.description import Description, describe
 from numpyro_yoaso.model.runs import ModelRun
 from numpyro_yoaso.model.sites import observe_numbers
 from numpyro_yoaso.optim.acceptance import Acceptance
@@ -56,6 +56,11 @@ class Parts:
 
     def check_integers(self, program: Any) -> None:
         check_integers(self.model, self.args, self.kwargs, jax.tree.leaves(program))
+
+    def count_rows(self, description: Description) -> int:
+        arrays = named_arrays(self.model, self.args, self.kwargs).values()
+        shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
+        return max((shape[0] for shape in shapes if shape), default=1)
 
     def explain(self, params: dict, state: State) -> Exception:
         """The error for a fit that can take no step from `state`."""

@@ -23,12 +23,13 @@ from numpyro_yoaso.core.state import State
 from numpyro_yoaso.core.transport import Transport
 from numpyro_yoaso.fitting.loop import Loop, Progress, record_of
 from numpyro_yoaso.fitting.nested import WhitenedTest
-from numpyro_yoaso.fitting.plan import Plan
+from numpyro_yoaso.fitting.plan import FEW_VALUES, MOST_VALUES_AT_ONCE, Plan
 from numpyro_yoaso.fitting.search import Goal, Outcome
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.transported import Transported
+from numpyro_yoaso.model.description import takes_all_rows
 from numpyro_yoaso.model.runs import CONDITIONING
 from numpyro_yoaso.optim import natural
 from numpyro_yoaso.optim.step import Step
@@ -36,8 +37,12 @@ from numpyro_yoaso.optim.step import Step
 _GLOBAL_SITE = 16  # latents
 
 
-def obstacle(parts: Parts) -> str | None:
-    """Why this fit can have no transport map. Empty if it was not meant to have one."""
+def obstacle(parts: Parts, counts_steps: bool) -> str | None:
+    """Why this fit can have no transport map. Empty if it was not meant to have one.
+
+    Each step on a map takes many draws on all the rows, which a caller who `counts_steps` of a
+    mixture or of minibatches would not expect.
+    """
     guide, settings = parts.guide, parts.settings
     is_default_loss = parts.loss is None or type(parts.loss) is Trace_ELBO
     is_self_tuned = parts.optim is None and settings.warm_up and settings.curvature
@@ -46,12 +51,19 @@ def obstacle(parts: Parts) -> str | None:
     assert guide.reading
     gaussian, description = guide.reading.gaussian, guide.reading.description
     harmless = (*CONDITIONING, handlers.seed, handlers.block)
-    # A mixture's starts split its components, which needs the plain Gaussian.
-    if not gaussian.size or (description.component_counts and not gaussian.apart):
+    values, subsampled = guide.reading.values_on_all_rows, description.subsampled
+    # With few rows, a mixture's peaks say little about where its mass is.
+    if not gaussian.size or (guide.reading.is_mixture and (counts_steps or values <= FEW_VALUES)):
         return ""
+    keeps_to_batches = subsampled and (
+        counts_steps
+        or values > MOST_VALUES_AT_ONCE
+        or any(site.is_local for site in gaussian.sites.values())
+        or not takes_all_rows(guide.reading.run, subsampled)
+    )
     reasons = {
         "the loss is your own": not is_default_loss,
-        "the model is subsampled": description.subsampled,
+        "the model is subsampled": keeps_to_batches,
         "the model has parameters": description.names_of("param") + description.names_of("mutable"),
         "discrete latents are mean-field": not guide.reading.is_exact,
         "derivatives are forward-mode": parts.forward_mode,
@@ -145,20 +157,25 @@ class TransportAssembly:
         test = WhitenedTest(
             loop, loop.objective, self.setup.is_free, np.repeat(sizes <= _GLOBAL_SITE, sizes), rng
         )
-        return test.converge(goal)._replace(rivals=self.rivals)
+        return test.converge(goal, self.plan.may_stop_at_once)._replace(rivals=self.rivals)
 
     def explain(self, state: State) -> Exception:
         return self.parts.explain(self.setup.params(self.parts.call, state), state)
 
 
+def _plan(reading: Reading, guide: str) -> Plan:
+    sizes = reading.gaussian.size, reading.values_on_all_rows
+    return Plan.with_transport(guide, *sizes, reading.is_mixture)
+
+
 def resume(parts: Parts, state: State) -> tuple[TransportAssembly, State] | None:
     """With a fresh state on the same map. None unless `state` is of a kernel like this one."""
-    if obstacle(parts) is not None:
+    if obstacle(parts, counts_steps=False) is not None:
         return None
     reading = parts.reading
     if len(state.transport.transport.order) != reading.gaussian.size:
         return None
-    plan = Plan.with_transport("as in the state", reading.gaussian.size, reading.values_per_draw)
+    plan = _plan(reading, "as in the state")
     assembly = TransportAssembly(
         parts, TransportSetup.of(reading.gaussian, plan, state.transport.transport), reading
     )
@@ -170,7 +187,7 @@ def start(
 ) -> tuple[TransportAssembly, State] | str:
     """Warm up. If that fails, the reason."""
     reading = parts.reading
-    plan = Plan.with_transport("", reading.gaussian.size, reading.values_per_draw)
+    plan = _plan(reading, "")
     count = num_starts or (1 if init_params else plan.num_starts)
     warm_up = WarmUp(parts, rng_key, init_params, count, not num_starts, bar.set_description_str)
     try:

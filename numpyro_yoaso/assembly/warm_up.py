@@ -15,6 +15,7 @@ from numpyro.infer import init_to_uniform
 from threadpoolctl import threadpool_limits
 
 from numpyro_yoaso.assembly.parts import Parts
+from numpyro_yoaso.assembly.peaks import Peaks
 from numpyro_yoaso.core.density import Probe
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.staging import Staged, stage
@@ -28,6 +29,9 @@ from numpyro_yoaso.optim.conditional import Conditional, Conditionals, mirrored_
 from numpyro_yoaso.optim.laplace import NotNested, build_transport
 from numpyro_yoaso.optim.pattern import unit_vectors
 from numpyro_yoaso.optim.precision import Form
+
+# Values in one array. A user who subsamples may be doing so to save memory.
+_LARGEST_FOR_SUBSAMPLED = 2**26
 
 
 class NoTransport(Exception):
@@ -56,6 +60,7 @@ class WarmUp:
     may_adapt: bool
     announce: Callable[[str], None]
     evaluations: int = 0
+    _rivals: tuple[str, ...] = ()
 
     def __call__(self, reading: Reading) -> Found:
         gaussian = reading.gaussian
@@ -77,10 +82,13 @@ class WarmUp:
         self.evaluations += inner.probe.evaluations
         transported = Transported(reference, transport, None, reading.turns)
         arrays = jax.tree.map(lambda a: np.asarray(a, inner.probe.dtype, order="C"), transported)
-        rivals = tuple(
-            n for n, part in split(modes.disputed, gaussian.shapes).items() if part.any()
-        )
+        disputed = split(modes.disputed, gaussian.shapes)
+        rivals = tuple(n for n, part in disputed.items() if part.any() or n in self._rivals)
         return Found(jax.device_put(arrays), _summary(reading, structure, inner.form), rivals)
+
+    @property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(words_of(self.rng_key))
 
     def _turn(self, reading: Reading, starts: Callable) -> Reading:
         """With each circle's cut opposite its angle's mode."""
@@ -94,7 +102,7 @@ class WarmUp:
         gaussian, rng = reading.gaussian, np.random.default_rng(0)
         found = find_structure(gaussian.sites, reading.terms_of)
         site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-        for names in dict.fromkeys([found.hyperparameters, ()]):
+        for names in dict.fromkeys([() if reading.is_mixture else found.hyperparameters, ()]):
             structure = found._replace(hyperparameters=names)
             inner = _conditionals(self._probe(reading, structure), gaussian, structure)
             # Away from any symmetry, where entries of the Hessian would vanish by chance.
@@ -107,9 +115,16 @@ class WarmUp:
             if structure.multipliers & {[*gaussian.shapes][site] for site in form.cut}:
                 raise NoTransport("large crossed sites multiply each other")
             inner.form = form
+            count, adapts = self.num_starts, self.may_adapt and self.num_starts > 1
+            if reading.is_mixture:
+                num_rows = self.parts.count_rows(reading.description)
+                peaks = Peaks(inner.probe, reading, num_rows, starts, self.announce)
+                if not (highest := peaks.highest(count, adapts, self._rng)):
+                    break
+                starts, self._rivals = lambda _, peak=highest[0]: peak, highest[1]
+                count, adapts = 1, False
             with contextlib.suppress(NotNested):
-                adapts = self.may_adapt and self.num_starts > 1
-                if modes := find_modes(inner, starts, self.num_starts, adapts, self.announce):
+                if modes := find_modes(inner, starts, count, adapts, self.announce):
                     return inner, structure, modes
             self.evaluations += inner.probe.evaluations
         raise NoTransport("no start led to a mode")
@@ -127,6 +142,8 @@ class WarmUp:
             probe = Probe(self.parts.call, log_density, hyper, reading.gaussian.size)
         except (TypeError, ValueError, NotImplementedError):
             raise NoTransport("the model has no second derivative") from None
+        if reading.description.subsampled and probe.largest > _LARGEST_FOR_SUBSAMPLED:
+            raise NoTransport("all the rows at once need too much memory")
         self.parts.check_integers(probe.program)
         return probe
 

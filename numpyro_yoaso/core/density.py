@@ -17,21 +17,25 @@ from numpyro_yoaso.core.staging import Compiler, Staged, replicate, stage
 # Draws that are worked at once. On tall data that turns matrix-vector products into matrix ones.
 LANES = 16
 _LEAST_LANES, _CACHED_VALUES = 4, 2**19  # Larger arrays are bound by the speed of memory.
+# Past this many values in an array, running the density costs more than compiling it twice.
+_WIDE = 2**13
 
 # From flat latents to arrays that sum to their log density.
 LogDensity = Callable[[jax.Array], list[jax.Array]]
 
 
-def _in_groups(fn: Callable, terms_of: Staged, *batches: jax.Array) -> Any:
-    """`fn` on the lanes, which lie last, in as many groups as suit the density's size."""
-    at_once = 2 ** int(np.log2(np.clip(_CACHED_VALUES / terms_of.width, _LEAST_LANES, LANES)))
+def _lanes_at_once(terms_of: Staged) -> int:
     # A design matrix takes longer to read than any of the arrays that come from it.
-    if at_once == LANES or max(map(np.size, terms_of.constants), default=0) > 8 * terms_of.width:
-        return fn(*batches)
-    parts = [
-        batch.reshape(len(batch), LANES // at_once, at_once).swapaxes(0, 1) for batch in batches
-    ]
-    results = jax.lax.map(lambda part: fn(*part), parts)
+    if max(map(np.size, terms_of.constants), default=0) > 8 * terms_of.width:
+        return LANES
+    return 2 ** int(np.log2(np.clip(_CACHED_VALUES / terms_of.width, _LEAST_LANES, LANES)))
+
+
+def _in_groups(fn: Callable, at_once: int, lanes: jax.Array) -> Any:
+    """`fn` on the lanes, which lie last, `at_once` of them at a time."""
+    if at_once == LANES:
+        return fn(lanes)
+    results = jax.lax.map(fn, lanes.reshape(len(lanes), LANES // at_once, at_once).swapaxes(0, 1))
     return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(array.shape[1], LANES), results)
 
 
@@ -51,6 +55,7 @@ class Probe:
 
     Attributes:
         evaluations: How many gradients were taken. A product counts as two.
+        largest: How many values the largest array of a call holds.
     """
 
     @full_precision()
@@ -63,36 +68,54 @@ class Probe:
             terms = jax.vmap(terms_of, (None, 1), 1)(h, x)
             return terms.sum(), terms
 
-        def group(h: jax.Array, x: jax.Array, v: jax.Array) -> tuple:
-            gradients = functools.partial(jax.grad(total_of, (0, 1), has_aux=True), h)
-            (of_hyper, grad), (_, product), terms = jax.jvp(gradients, [x], [v], has_aux=True)
-            return terms, grad, -product, of_hyper[:, None] * jnp.ones(x.shape[1]) / x.shape[1]
+        def gradients(h: jax.Array, x: jax.Array) -> tuple:
+            (of_hyper, grad), terms = jax.grad(total_of, (0, 1), has_aux=True)(h, x)
+            return terms, grad, of_hyper[:, None] * jnp.ones(x.shape[1]) / x.shape[1]
 
-        def probe(h: jax.Array, *batches: jax.Array) -> tuple:
-            return _in_groups(functools.partial(group, h), terms_of, *batches)
+        def with_products(h: jax.Array, x: jax.Array, v: jax.Array) -> tuple:
+            found, changes = jax.jvp(functools.partial(gradients, h), [x], [v])
+            return *found, -changes[1]
 
-        lanes = _floats(len(self.rest), LANES)
-        self.call, self.size, self.evaluations = call, size, 0
-        self.program, self.dtype = stage(probe, shared, lanes, lanes), lanes.dtype
+        def at_one_point(h: jax.Array, x: jax.Array, v: jax.Array) -> list[jax.Array]:
+            return [jax.vmap(lambda v: with_products(h, x, v[:, None])[-1][:, 0], 1, 1)(v)]
 
-    def _batches(self, points: np.ndarray, directions: np.ndarray) -> list[list]:
-        count, results, shared = len(points), [], points[0, self.hyper].astype(self.dtype)
-        points, directions = (
-            array.T[self.rest].astype(self.dtype) for array in (points, directions)
+        self.call, self.size, self.evaluations, self.dtype = call, size, 0, own.dtype
+        self._is_wide, self._at_once = terms_of.width > _WIDE, _lanes_at_once(terms_of)
+        self.largest = terms_of.width * self._at_once
+        lanes, one = _floats(len(self.rest), self._at_once), _floats(len(self.rest), 1)
+        if self._is_wide:
+            self.program = stage(at_one_point, shared, one, lanes)
+        else:
+            self.program = stage(with_products, shared, lanes, lanes)
+        self._gradients = functools.cache(
+            lambda count: stage(gradients, shared, _floats(len(self.rest), count))
         )
-        for start in range(0, count, LANES):
-            lanes = np.minimum(start + np.arange(LANES), count - 1)
-            batch = (array.take(lanes, 1) for array in (points, directions))
-            results.append(self.call(_probe_lanes, self.program, shared, *batch))
-        return [[np.asarray(array).T for array in result] for result in results]
 
-    def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and its gradient at each row. At `hyper`, only their mean is right."""
+    def _run(self, program: Staged, hyper: np.ndarray, *rows: np.ndarray) -> list[np.ndarray]:
+        """`program` on the rest of each of `rows`, in as many lanes as it has."""
+        count, results, shared = len(rows[-1]), [], hyper.astype(self.dtype)
+        columns = [array.T[self.rest].astype(self.dtype) for array in rows]
+        widths = [v.aval.shape[1] for v in program.jaxpr.invars[-len(rows) :]]  # type: ignore[attr-defined]
+        for start in range(0, count, widths[-1]):
+            batch = (
+                array.take(start + np.arange(width), 1, mode="clip")
+                for array, width in zip(columns, widths, strict=True)
+            )
+            results.append(self.call(_probe_lanes, program, shared, *batch))
+        return [np.concatenate(parts, 1).T[:count] for parts in zip(*results, strict=True)]
+
+    def __call__(self, points: np.ndarray, singly: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The log density and its gradient at each row. At `hyper`, only their mean is right.
+
+        `singly` compiles a program of one lane, for a caller that asks for many single points.
+        """
         self.evaluations += len(points)
-        batches, grads = self._batches(points, np.zeros_like(points)), np.empty(points.shape)
-        terms, grads[:, self.rest], grads[:, self.hyper] = (
-            np.concatenate([batch[i] for batch in batches])[: len(points)] for i in (0, 1, 3)
-        )
+        hyper, grads = points[0, self.hyper], np.empty(points.shape)
+        if self._is_wide or singly:
+            found = self._run(self._gradients(1 if singly else self._at_once), hyper, points)
+        else:
+            found = self._run(self.program, hyper, points, np.zeros_like(points))
+        terms, grads[:, self.rest], grads[:, self.hyper] = found[:3]
         return total(terms), grads
 
     def curvature(self, points: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -100,12 +123,14 @@ class Probe:
         self.evaluations += 2 * len(points) * len(directions)
         sums, at_once = np.zeros(directions.shape), max(LANES, 2**22 // self.size)
         pairs = np.arange(len(points) * len(directions))
-        for chosen in (pairs[start : start + at_once] for start in range(0, len(pairs), at_once)):
-            point, direction = divmod(chosen, len(directions))
-            batches = self._batches(points[point], directions[direction])
-            products = np.concatenate([batch[2] for batch in batches])[: len(chosen)]
-            for i in np.unique(point):
-                sums[direction[point == i][:, None], self.rest] += products[point == i]
+        # A wide density's products share their point, which cuts their cost to a third.
+        for run in np.split(pairs, len(points)) if self._is_wide else [pairs]:
+            for chosen in (run[start : start + at_once] for start in range(0, len(run), at_once)):
+                point, direction = divmod(chosen, len(directions))
+                given = points[point[:1] if self._is_wide else point], directions[direction]
+                products = self._run(self.program, points[0, self.hyper], *given)[-1]
+                for i in np.unique(point):
+                    sums[direction[point == i][:, None], self.rest] += products[point == i]
         return sums / len(points)
 
 
@@ -149,7 +174,7 @@ class Dynamics:
         # Each group's gradient is taken while its arrays are at hand. A lane's terms weigh alike.
         terms_at = jax.custom_vjp(jax.vmap(terms_of, 1, 1))
         terms_at.defvjp(
-            lambda latents: _in_groups(with_gradient, terms_of, latents),
+            lambda latents: _in_groups(with_gradient, _lanes_at_once(terms_of), latents),
             lambda grad, weights: (grad * weights[0],),
         )
 

@@ -25,7 +25,8 @@ from numpyro_yoaso.optim.conditional import Conditionals
 from numpyro_yoaso.optim.laplace import Mode, NotNested, find_mode
 from numpyro_yoaso.optim.natural import draws_at, evaluations, units_at, work_of
 
-_FIRST_TEST = 24
+_EARLY_TEST, _FIRST_TEST = 2, 24
+_NO_NOISE = 0.005  # the squared length of a whitened gradient
 _START_EVALUATIONS = 12_000  # past which no start is added unless the earlier ones disagree
 _FEW_LATENTS = 8  # whose evaluations cost next to nothing
 _WILD_GRADIENT = 1e13
@@ -136,12 +137,16 @@ class WhitenedTest:
                 groups.append(grads.reshape(-1, 2, GROUPS).mean(1).T * unit)
         return Gap.of(np.mean(groups, 0, dtype=float)) if groups else None
 
-    def converge(self, goal: Goal) -> Outcome:
+    def converge(self, goal: Goal, may_stop_at_once: bool) -> Outcome:
         loop, estimate = self.loop, np.inf
         entries = np.tile(self.is_global, 3)
         taken = int(loop.state.step) - loop.progress.num_steps
-        for steps in test_times(taken, goal.max_steps, _FIRST_TEST):
+        early = [_EARLY_TEST] * (may_stop_at_once and goal.max_steps > _EARLY_TEST)
+        for steps in (*early, *test_times(taken, goal.max_steps, _FIRST_TEST)):
             is_patient = loop.advance_to(steps, goal.patience)
+            # A path derivative has no noise where the guide is exact.
+            if steps in early and np.sum(np.asarray(loop.state.optim_state.noise)) > _NO_NOISE:
+                continue
             if impossible := impossible_draws(loop, self.loop.step.draws.num_particles):
                 return impossible
             loop.announce("testing convergence")

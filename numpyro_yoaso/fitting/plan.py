@@ -13,6 +13,8 @@ from numpyro_yoaso.optim.preconditioner import DENSE_LIMIT, Preconditioner
 MANY_PARAMETERS = 20_000
 # Up to this many values in a model's sites, extra starts and passes over all its rows are cheap.
 FEW_VALUES = 300_000
+# Up to this many, a few passes over all the rows beat minibatches, and fit in memory.
+MOST_VALUES_AT_ONCE = 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Plan:
         decay_steps: The steps without progress after which a self-tuned rate starts to fall.
         leniency: What the paired rule divides a self-tuned step's rise by.
         saves_compiling: Whether a step does some needless work, so as to compile sooner.
+        may_stop_at_once: Whether steps cost enough to be left out after an exact warm-up.
         sweep: How the stopping test covers subsampled rows.
     """
 
@@ -70,6 +73,7 @@ class Plan:
     decay_steps: int = 100
     leniency: float = 1.0
     saves_compiling: bool = True
+    may_stop_at_once: bool = False
     sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
     @classmethod
@@ -112,13 +116,17 @@ class Plan:
         )
 
     @classmethod
-    def with_transport(cls, guide: str, num_latents: int, num_values: int) -> "Plan":
+    def with_transport(
+        cls, guide: str, num_latents: int, num_values: int, is_mixture: bool
+    ) -> "Plan":
         """Steps then average a batch of draws, and start near their end, so few are needed."""
         # Each start costs as much as the first, and a large model's data seldom leave two modes.
         work = num_latents * num_values
         num_starts = 9 if work <= FEW_VALUES / 300 else 5 if work <= 10 * FEW_VALUES else 1
         tolerance = tolerance_for(2 * num_latents)
-        return cls(guide, 3 * num_latents, "nested Laplace", num_starts, 5000, tolerance)
+        num_starts = max(num_starts, 4 * is_mixture)
+        choices = guide, 3 * num_latents, "nested Laplace", num_starts, 5000, tolerance
+        return cls(*choices, may_stop_at_once=num_values > FEW_VALUES)
 
     def __repr__(self) -> str:
         rows = {

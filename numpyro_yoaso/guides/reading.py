@@ -86,9 +86,26 @@ class Reading:
         return all(group.is_exact for group in self.groups)
 
     @property
+    def is_mixture(self) -> bool:
+        """Whether it has components, all of whose latents share one covariance matrix."""
+        return bool(self.description.component_counts) and not self.gaussian.apart
+
+    @property
+    def _num_runs(self) -> int:
+        return 1 + sum(group.num_runs if group.is_exact else MAX_FLIPS for group in self.groups)
+
+    @property
     def values_per_draw(self) -> int:
-        runs = (group.num_runs if group.is_exact else MAX_FLIPS for group in self.groups)
-        return (self.description.num_values + 1) * (1 + sum(runs))
+        return (self.description.num_values + 1) * self._num_runs
+
+    @property
+    def values_on_all_rows(self) -> int:
+        """`values_per_draw`, were nothing subsampled."""
+        sizes = (
+            math.prod(site.shape) * math.prod(f.size / f.batch for f in site.frames)
+            for site in self.description.sites.values()
+        )
+        return round(sum(sizes) + 1) * self._num_runs
 
     @property
     def angles(self) -> list[str]:

@@ -20,6 +20,7 @@ _PRODUCTS = 128  # for one Hessian, as far as its draws can be chosen
 _STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
 _MOST_DIVERGENCE = 0.05  # nats a latent
 _SMALL_GAIN = 0.2  # nats
+_EXACT = 0.004  # a misfit that leaves every sd within 3%
 
 
 class Conditional(NamedTuple):
@@ -35,6 +36,9 @@ class Conditional(NamedTuple):
     regression: np.ndarray | None
     stein: np.ndarray | None = None  # the Hessian by Stein's lemma, if that is in use
     log_marginal: float = -np.inf  # the ELBO, with an estimate of what it falls short by
+    # The squared whitened size of the Hessian less the precision, and of its change between draws.
+    misfit: float = np.inf
+    roughness: float = np.inf
 
     @property
     def shortfall(self) -> float:
@@ -55,6 +59,17 @@ def _divergence(log_weights: np.ndarray) -> float:
     power = min(1, 1 / (tamed.std() + 1e-30))
     gain = logsumexp(power * (tamed - tamed.mean()), b=1 / len(tamed)) / power**2
     return gain + tamed.mean() - log_weights.mean()
+
+
+def _departures(
+    precision: Precision, noise: np.ndarray, moves: np.ndarray, grads: np.ndarray
+) -> tuple:
+    """The misfit and the roughness, from the odd and even parts of gradients at mirrored draws."""
+    pairs, there, back = LANES // 2, *np.split(grads - grads.mean(0), 2)
+    parts = np.concatenate([(there - back)[:pairs], (there + back)[:pairs]]) / 2
+    odd, even = np.split(np.sum(parts * precision.solve(parts), 1), 2)
+    odd += np.sum(2 * parts[:pairs] * moves[:pairs] + noise[:pairs] ** 2, 1)
+    return tuple(np.nan_to_num([odd.mean(), even.mean()], nan=np.inf))
 
 
 def mirrored_noise(count: int, size: int) -> np.ndarray:
@@ -123,19 +138,19 @@ class Conditionals:
     def _evaluate(self, at: Conditional, noise: Any = None, **changes: Any) -> Conditional:
         at = at._replace(**changes)
         noise = self._noise(self._num_draws) if noise is None else noise
-        densities, grads = self.probe(self.join(at.hyper, at.mean + at.precision.colour(noise)))
+        moves = at.precision.colour(noise)
+        densities, grads = self.probe(self.join(at.hyper, at.mean + moves))
+        pulled, mean = self.pull(grads), grads.mean(0)
         if self._uses_stein:
-            at = at._replace(
-                stein=at.precision.factor.from_gradients(self.pull(grads), noise).ravel()
-            )
-        mean = grads.mean(0)
+            at = at._replace(stein=at.precision.factor.from_gradients(pulled, noise).ravel())
+        misfit, roughness = _departures(at.precision, noise, moves, pulled)
         elbo = densities.mean() + at.precision.volume
         elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
         # The estimate holds for many small faults. One gross fault would pass for a peak.
         most = 1 + _MOST_DIVERGENCE * len(self.rest)
         shortfall = min(_divergence(densities + np.sum(noise**2, 1) / 2), most)
-        at = at._replace(log_marginal=elbo + shortfall)
-        return at._replace(elbo=elbo, grad=self.pull(mean[None])[0], hyper_grad=mean[self.hyper])
+        at = at._replace(log_marginal=elbo + shortfall, misfit=misfit, roughness=roughness)
+        return at._replace(elbo=elbo, grad=pulled.mean(0), hyper_grad=mean[self.hyper])
 
     def start(self, point: np.ndarray) -> Conditional | None:
         """A narrow Gaussian at a point of the density."""
@@ -161,12 +176,8 @@ class Conditionals:
         """Average the Hessian over as many draws as its changes between them call for."""
         if not len(self.rest):
             return
-        draws = self._noise(LANES)[:2, None]
-        a, b = (self.form.diagonal_of(self._hessian(at, noise)[0]) for noise in draws)
-        # Twice the nats that the noise of one draw would cost.
-        loss = np.nan_to_num(np.sum(((a - b) / (np.abs(a) + np.abs(b) + 1e-300)) ** 2), nan=np.inf)
         size, colours = len(self.rest), len(self.form.directions)
-        wanted = 2 ** int(np.log2(np.clip(20 * loss, 1, LANES)))
+        wanted = 2 ** int(np.log2(np.clip(20 * at.roughness, 1, LANES)))
         # Twice as many pairs as latents keep a dense precision from overfitting its draws.
         enough = max(-(-4 * size // LANES), 4) * LANES
         self._uses_stein = self.form.hessian_pattern is not None and 2 * colours * wanted > min(
@@ -193,6 +204,8 @@ class Conditionals:
         is_finite = np.isfinite(now.elbo)
         if self._uses_stein and is_finite:
             hessian, regression = now.stein, None
+        elif is_finite and now.misfit < _EXACT:
+            hessian, regression = now.values, now.regression
         else:
             noise = self._noise(self._num_hessian_draws if is_finite else 1)
             hessian, regression = self._hessian(now, noise)

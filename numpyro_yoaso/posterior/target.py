@@ -1,7 +1,6 @@
 """The posterior as a guide's noise sees it, where a good guide makes it a standard normal."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -93,11 +92,9 @@ class Target:
     @property
     def work(self) -> float:
         """About how many values one gradient touches."""
-        description, fitted = self.reading.description, self.fitted
-        frames = {f for site in description.sites.values() for f in site.frames}
-        batches = math.prod(frame.size / frame.batch for frame in frames)
+        fitted = self.fitted
         data = sum(a.size for a in named_arrays(fitted.model, fitted.args, fitted.kwargs).values())
-        return batches * self.reading.values_per_draw + data / 16
+        return self.reading.values_on_all_rows + data / 16
 
     def dynamics(self) -> Dynamics:
         density = self.reading.log_density_terms

@@ -9,6 +9,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_yoaso as yo
+from numpyro_yoaso.assembly import transported
 from numpyro_yoaso.core.sweep import Plate, Sweep
 from numpyro_yoaso.fitting import plan
 from tests.fitting.cases import fit
@@ -34,7 +35,8 @@ def test_a_sweep_leaves_out_every_row_equally_often():
     assert stats.binomtest(counts.max(), 300, 4 / 7).pvalue > 1e-3
 
 
-def test_a_covariance_from_small_minibatches_of_many_rows():
+def test_a_covariance_from_small_minibatches_of_too_many_rows(monkeypatch):
+    monkeypatch.setattr(transported, "MOST_VALUES_AT_ONCE", 0)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400_000, 8)) + rng.normal(size=(400_000, 1))
     y = X @ np.arange(8) + rng.normal(size=len(X))

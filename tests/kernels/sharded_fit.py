@@ -27,7 +27,7 @@ X = rng.normal(size=(ROWS, 3)).astype(np.float32)
 y = (X @ [1.0, -2.0, 0.5] + rng.normal(size=ROWS)).astype(np.float32)
 by_rows = NamedSharding(Mesh(np.array(jax.devices()), "rows"), PartitionSpec("rows"))
 sharded = [jax.make_array_from_callback(a.shape, by_rows, a.__getitem__) for a in (X, y)]
-rows_seen = []
+shardings = []
 
 
 def model(X, y):
@@ -35,9 +35,7 @@ def model(X, y):
     with numpyro.plate("rows", ROWS):
         mean = X @ beta + numpyro.sample("own", dist.Normal(0, 0.5))
         if isinstance(mean, jax.core.Tracer) and jax.typeof(X).sharding.mesh.size > 1:
-            jax.debug.inspect_array_sharding(
-                mean, callback=lambda s: rows_seen.append(s.shard_shape((ROWS,))[0])
-            )
+            jax.debug.inspect_array_sharding(mean, callback=shardings.append)
         numpyro.sample("y", dist.Normal(mean, 1), obs=y)
 
 
@@ -57,5 +55,13 @@ one, many = both(functools.partial(yo.YOASOVI(model).fit, **limits))
 assert many.converged == one.converged
 assert one.converged or limits
 np.testing.assert_allclose(many.params["auto_loc"], one.params["auto_loc"], atol=0.05)
-assert set(rows_seen) == {ROWS // jax.device_count()}, rows_seen
+if not sys.argv[1:]:
+    kernel, found = yo.YOASOVI(model), []
+    for data in (X, y), sharded:
+        result = kernel.fit(jax.random.key(0), *data, progress_bar=False)
+        saved = yo.to_arviz(kernel, result, *data, refine=True, progress_bar=False)
+        new = yo.predict(model, saved, data[0], None, redraw=["own"], progress_bar=False)
+        found.append(new.predictions["y"].mean(("chain", "draw")))
+    np.testing.assert_allclose(*found, atol=0.2)
+assert shardings and not any(s.is_fully_replicated for s in shardings), shardings
 print("matches on", jax.device_count(), "devices")

@@ -1,0 +1,108 @@
+"""The default path on many rows, where the posterior is the Gaussian at its mode."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import plate, sample
+from pytest import approx
+from scipy.special import expit
+
+import numpyro_yoaso as yo
+from numpyro_yoaso.analysis import assessment
+from numpyro_yoaso.core import density
+from numpyro_yoaso.core.staging import Compiler
+from numpyro_yoaso.fitting import plan
+from tests.cases import KEY
+from tests.fitting.cases import draws_of, fit, try_fit
+
+
+@pytest.mark.parametrize("rows", [50, 200_000])
+def test_a_probes_products_are_the_hessians(rows):
+    rng = np.random.default_rng(0)
+    X, points, directions = (rng.normal(size=(n, 4)) / 2 for n in (rows, 3, 7))
+    points[:, 0] = 0.3
+
+    def log_density(h, x):
+        return [-jnp.exp(h[0] + X[:, 1:] @ x)]
+
+    probe = density.Probe(Compiler(), log_density, np.array([0]), 4)
+    rates = np.exp(0.3 + points[:, 1:] @ X[:, 1:].T)
+    hessian = (X[:, 1:].T * rates.mean(0)) @ X[:, 1:]
+    products = probe.curvature(points, directions)[:, 1:]
+    assert products == approx(directions[:, 1:] @ hessian, rel=1e-3, abs=1e-5 * rows)
+    for singly in False, True:
+        densities, grads = probe(points, singly)
+        assert densities == approx(-rates.sum(1), rel=1e-5)
+        assert grads[:, 1:] == approx(-rates @ X[:, 1:], rel=1e-3, abs=1e-5 * rows)
+
+
+def logistic(X, y, batch):
+    beta = sample("beta", dist.Normal().expand([X.shape[1]]).to_event())
+    with plate("rows", len(y), subsample_size=batch):
+        logits = numpyro.subsample(X, 1) @ beta
+        sample("y", dist.Bernoulli(logits=logits), obs=numpyro.subsample(y, 0))
+
+
+@pytest.mark.parametrize("batch", [None, 100])
+def test_a_tall_regression_takes_a_few_newton_steps(batch, monkeypatch):
+    monkeypatch.setattr(plan, "FEW_VALUES", 1000)
+    monkeypatch.setattr(assessment, "_WEIGHING_WORK", 1)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40_000, 5)) + rng.normal(size=(40_000, 1))
+    y = rng.logistic(size=len(X)) < X @ rng.normal(0, 0.3, 5)
+    mode = np.zeros(5)
+    for _ in range(10):
+        p = expit(X @ mode)
+        covariance = np.linalg.inv((X.T * p * (1 - p)) @ X + np.eye(5))
+        mode += covariance @ (X.T @ (y - p) - mode)
+
+    kernel = yo.YOASOVI(logistic)
+    result = fit(kernel, X, y, batch)
+    whitener = np.linalg.cholesky(np.linalg.inv(covariance))
+    errors = (draws_of(kernel, result)["beta"] - mode) @ whitener
+    assert errors.mean(0) == approx(0, abs=0.06)
+    assert np.cov(errors.T) == approx(np.eye(5), abs=0.07)
+    assert result.num_evaluations < 500
+    report = yo.diagnose(kernel, result, X, y, batch, progress_bar=False)
+    assert (report.verdict, report.num_repeats) == ("good", 1)
+
+
+def test_run_keeps_to_minibatches():
+    X, y = np.random.default_rng(0).normal(size=(1000, 2)), np.arange(1000) % 2
+    kernel = yo.YOASOVI(logistic)
+    kernel.run(KEY, 5, X, y, 100, progress_bar=False)
+    assert "the model is subsampled" in kernel.plan.guide
+
+
+def test_a_tall_mixture_far_from_the_start_uses_every_component():
+    def mixture(y):
+        mu = sample("mu", dist.Normal(0, 100).expand([3]).to_event())
+        sd = sample("sd", dist.HalfNormal(5))
+        with plate("rows", len(y)):
+            z = sample("z", dist.Categorical(jnp.ones(3) / 3))
+            sample("y", dist.Normal(mu[z], sd), obs=y)
+
+    clusters = np.random.default_rng(0).normal([100, 110, 120], 1, (14_000, 3))
+    kernel = yo.YOASOVI(mixture)
+    result = fit(kernel, clusters.ravel())
+    loc, tril = result.params["auto_loc"], result.params["auto_scale_tril"]
+    error = len(clusters) ** -0.5
+    assert kernel.plan.warm_up == "nested Laplace" and not result.rivals
+    assert np.sort(kernel.guide.unpack(loc)["mu"]) == approx(clusters.mean(0), abs=0.2 * error)
+    assert np.linalg.norm(tril, axis=1)[:3] == approx(error, rel=0.05)
+    assert yo.diagnose(kernel, result, clusters.ravel(), progress_bar=False).p_dic == approx(
+        4, abs=1
+    )
+
+
+def test_a_tall_mixtures_mirror_image_is_a_rival():
+    def mixture(y):
+        root = sample("root", dist.Normal(0, 3))
+        with plate("rows", len(y)):
+            sample("y", dist.Normal(sample("z", dist.Bernoulli(0.5)) * root**2), obs=y)
+
+    y = np.random.default_rng(0).normal([0, 4], 1, (30_000, 2)).ravel()
+    with pytest.warns(yo.ConvergenceWarning, match="root"):
+        assert try_fit(yo.YOASOVI(mixture), y).rivals == ("root",)
