@@ -2,6 +2,7 @@ import os
 
 import jax
 import matplotlib
+import numpy as np
 import pytest
 
 import numpyro_yoaso as yo
@@ -37,3 +38,8 @@ def free_compiled_code():
     """Thousands of live executables exhaust a process's memory mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def same_data_in_any_order(request, monkeypatch):
+    monkeypatch.setattr(request.module, "RNG", np.random.default_rng(0), raising=False)

@@ -4,6 +4,7 @@ So many rows pin the components down that a peak shows where the mass is, at one
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,12 +13,13 @@ from scipy.optimize import minimize
 from numpyro_yoaso.core.density import Probe
 from numpyro_yoaso.core.layout import Layout
 from numpyro_yoaso.fitting.nested import tame
-from numpyro_yoaso.fitting.starts import RIVAL_NATS, more_starts_needed
+from numpyro_yoaso.fitting.starts import RIVAL_NATS
 from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites
 from numpyro_yoaso.guides.gaussian import numbered
 from numpyro_yoaso.guides.reading import Reading
 
 _MOST_ITERATIONS = 300
+_MOST_ROUNDS = 6  # of splitting each component
 
 
 @dataclasses.dataclass
@@ -56,31 +58,42 @@ class Peaks:
         hessian = self.probe.curvature(point[None], np.eye(len(point)))
         return {"loc": point, "scale": (np.abs(hessian.diagonal()) + 1e-12) ** -0.5}
 
+    def _split(self, best: dict[str, np.ndarray], turn: int, seed: int) -> np.ndarray | None:
+        """Each component is split in its turn, and the one that is least missed is given up."""
+        splits = (
+            self.components.split(best["loc"], best, np.random.default_rng(seed), (turn, other))
+            for other in range(max(self.components.counts) - 1)
+        )
+        if not len(points := np.array([point for point in splits if point is not None])):
+            return None
+        return points[np.argmax(np.nan_to_num(self.probe(points, singly=True)[0], nan=-np.inf))]
+
     def highest(
         self, num_starts: int, may_add_starts: bool, rng: np.random.Generator
     ) -> tuple[np.ndarray, tuple[str, ...]] | None:
-        """That peak, and the sites in which a rival differs. None if no start has a density."""
+        """That peak, and the sites in which a rival differs. None if no start has a density.
+
+        With `may_add_starts`, it goes on until every component of the best has been split in vain.
+        """
         peaks: list[tuple[float, np.ndarray]] = []
         best: dict[str, np.ndarray] = {}
-        top = -np.inf
-
-        def is_unsettled() -> bool:
-            return may_add_starts and more_starts_needed([h for h, _ in peaks], [1] * len(peaks))
-
-        for number in range(num_starts * (4 if may_add_starts else 1)):
-            if number >= num_starts and not is_unsettled():
+        top, turn, fresh = -np.inf, 0, map(self.starts, itertools.count())
+        turns = max(self.components.counts) * may_add_starts
+        for number in range(num_starts + _MOST_ROUNDS * turns):
+            if number >= num_starts and turn >= turns:
                 break
             self.announce(f"start {number + 1}")
             point = None
-            if best and number > 1 and number % 4:
-                point = self.components.split(best["loc"], best, rng)
-            point = tame(self.probe, self.starts(number) if point is None else point)
-            if point is not None:
+            if best and number > 1 and (turn < turns or number % 2):
+                point, turn = self._split(best, turn, int(rng.integers(2**32))), turn + 1
+            if (point := tame(self.probe, next(fresh) if point is None else point)) is not None:
                 peaks.append(self._climb(point))
+                if peaks[-1][0] > top + RIVAL_NATS:
+                    turn = 0
                 if peaks[-1][0] > top + 1:
                     top, best = peaks[-1][0], self._moments(peaks[-1][1])
         if not best:
             return None
-        floor = -np.inf if is_unsettled() else top - RIVAL_NATS
+        floor = -np.inf if turn < turns else top - RIVAL_NATS
         others = [best | {"loc": point} for height, point in peaks if height > floor]
         return best["loc"], disputed_sites(self.sites, best, others, self.components)

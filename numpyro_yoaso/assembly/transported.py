@@ -23,7 +23,7 @@ from numpyro_yoaso.core.state import State
 from numpyro_yoaso.core.transport import Transport
 from numpyro_yoaso.fitting.loop import Loop, Progress, record_of
 from numpyro_yoaso.fitting.nested import WhitenedTest
-from numpyro_yoaso.fitting.plan import FEW_VALUES, MOST_VALUES_AT_ONCE, Plan
+from numpyro_yoaso.fitting.plan import MOST_VALUES_AT_ONCE, TALL_MIXTURE, Plan
 from numpyro_yoaso.fitting.search import Goal, Outcome
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
@@ -53,7 +53,7 @@ def obstacle(parts: Parts, counts_steps: bool) -> str | None:
     harmless = (*CONDITIONING, handlers.seed, handlers.block)
     values, subsampled = guide.reading.values_on_all_rows, description.subsampled
     # With few rows, a mixture's peaks say little about where its mass is.
-    if not gaussian.size or (guide.reading.is_mixture and (counts_steps or values <= FEW_VALUES)):
+    if not gaussian.size or (guide.reading.is_mixture and (counts_steps or values < TALL_MIXTURE)):
         return ""
     keeps_to_batches = subsampled and (
         counts_steps

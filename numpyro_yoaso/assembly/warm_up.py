@@ -124,7 +124,13 @@ class WarmUp:
                 starts, self._rivals = lambda _, peak=highest[0]: peak, highest[1]
                 count, adapts = 1, False
             with contextlib.suppress(NotNested):
-                if modes := find_modes(inner, starts, count, adapts, self.announce):
+                modes = find_modes(inner, starts, count, adapts, self.announce)
+                if modes and (wider := _wider_form(inner, modes.best.at, site[inner.rest])):
+                    at, inner.form = modes.best.at, wider
+                    point = inner.join(at.hyper, at.mean[None])[0]
+                    again = find_modes(inner, lambda _, p=point: p, 1, False, self.announce)  # type: ignore[misc]
+                    modes = again and again._replace(disputed=modes.disputed)
+                if modes:
                     return inner, structure, modes
             self.evaluations += inner.probe.evaluations
         raise NoTransport("no start led to a mode")
@@ -146,6 +152,13 @@ class WarmUp:
             raise NoTransport("all the rows at once need too much memory")
         self.parts.check_integers(probe.program)
         return probe
+
+
+def _wider_form(inner: Conditionals, at: Conditional, site: np.ndarray) -> Form | None:
+    """One with the entries that underflowed at the start, as high powers of a coefficient do."""
+    points = inner.join(at.hyper, at.mean + at.precision.colour(mirrored_noise(2, len(site))[:1]))
+    product = functools.partial(inner.product_at, points)
+    return Form.find(product, site) if inner.form.misses_entries(product) else None
 
 
 def _is_walled_in(inner: Conditionals, at: Conditional) -> bool:

@@ -13,6 +13,8 @@ from numpyro_yoaso.optim.preconditioner import DENSE_LIMIT, Preconditioner
 MANY_PARAMETERS = 20_000
 # Up to this many values in a model's sites, extra starts and passes over all its rows are cheap.
 FEW_VALUES = 300_000
+# Past this many, a mixture's rows pin its components down, and each peak is nearly Gaussian.
+TALL_MIXTURE = 50_000
 # Up to this many, a few passes over all the rows beat minibatches, and fit in memory.
 MOST_VALUES_AT_ONCE = 2**25
 

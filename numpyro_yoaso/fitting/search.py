@@ -185,6 +185,8 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
             raise
         if _has_run_away(loop, goal):
             return _RUNAWAY
+        if steps >= _LONG_RUN and (impossible := impossible_draws(loop)):
+            return impossible
         earlier = x
         x, tuner = jax.device_get((loop.state.average, loop.state.optim_state))
         is_last = steps == max_steps or not is_patient
@@ -196,7 +198,8 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         if estimator.fixed.preconditioner.has_diagonal_part and geometry.locations:
             gain, better = estimator.gain_in_levels(x)
             if gain > _LEVEL_GAIN:
-                loop.place(loop.call(_jump, loop.state, better))
+                loop.place(loop.call(_jump, loop.state, x := better))
+            if gain > max(_LEVEL_GAIN, aim.total):
                 estimate = gain
                 continue
         if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:

@@ -16,7 +16,8 @@ from numpyro_yoaso.optim.preconditioner import Factor
 
 GROUPS = 8
 _SEARCH_EVALUATIONS = 60
-_FEW_ENTRIES, _LEVEL_STEP = 24, 0.02
+_FEW_ENTRIES, _LEVEL_STEP, _LEVEL_ITERATIONS = 24, 0.02, 8
+_DAMPINGS = np.array([1e-7, 1e-5, 1e-4, 1e-3, 1e-2])
 _PASSES_BEFORE_SWEEPS = 4
 
 
@@ -169,13 +170,21 @@ class Estimator:
         ways = np.zeros((len(rows), len(x)), self.zeros.dtype)
         for way, entries in zip(ways, rows, strict=True):
             way[entries] = _LEVEL_STEP
-        seed, count = self.new_seed(), 2 * MIRRORED_DRAWS
-        here, *moved = (ways @ self.at(p, count, seed=seed).gradient for p in (x, *(x + ways)))
-        curvature = np.nan_to_num(np.reshape(moved, (len(ways),) * 2) - here, posinf=0, neginf=0)
-        values, vectors = np.linalg.eigh((curvature + curvature.T).astype(float) / 2)
-        weights = np.where(values > 1e-7 * values.max(initial=0), here @ vectors / values, 0)
-        better = (x - vectors @ weights @ ways).astype(ways.dtype)
-        return self.difference(x, better, count), better
+        seed, count, better = self.new_seed(), MIRRORED_DRAWS, x
+        for _ in range(_LEVEL_ITERATIONS):
+            start = self.at(better, count, seed=seed)
+            slopes = [ways @ self.at(p, count, seed=seed).gradient for p in better + ways]
+            slope = ways @ start.gradient
+            curvature = np.nan_to_num(slopes - slope, posinf=0, neginf=0).astype(float)
+            values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+            # Levenberg's damping, since differences get the flattest directions wrong.
+            sizes = np.abs(values) + np.abs(values).max() * _DAMPINGS[:, None] + 1e-30
+            points = (better - (slope @ vectors / sizes) @ vectors.T @ ways).astype(ways.dtype)
+            losses = [self.at(p, count, seed=seed).loss for p in points]
+            if not min(losses) < start.loss - 0.5:
+                break
+            better = points[np.argmin(losses)]
+        return 0.0 if better is x else self.difference(x, better, 2 * count), better
 
     def difference(self, x: Any, better: Any, num_draws: int) -> float:
         """The loss at `x` less that at `better`, on common draws."""

@@ -18,6 +18,9 @@ _SIMPLEX = type(constraints.simplex)
 _IDLE_ROWS = 2
 _NUDGE = 0.5  # in standard deviations of a component's rows
 
+# The rank by size of a component to split, and which of the others to give up.
+Move = tuple[int, int]
+
 
 class Marginal(NamedTuple):
     """Where a Gaussian guide keeps one site."""
@@ -27,6 +30,13 @@ class Marginal(NamedTuple):
     loc: str
     scale: str  # of standard deviations, or of a Cholesky factor
     entries: np.ndarray  # within `loc`, in the shape of the site's unconstrained value
+
+    def is_on(self, kind: Any) -> bool:
+        """Whether its support, or that of each of its rows, is of this class."""
+        support = self.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        return isinstance(support, kind)
 
     def places(self, layout: Layout) -> np.ndarray:
         """Those of its locations among the flat parameters."""
@@ -39,9 +49,9 @@ class Marginal(NamedTuple):
 
     def with_components_first(self, count: int, prefers_last: bool) -> "Marginal | None":
         axes = np.flatnonzero(np.equal(self.entries.shape, count))
-        if isinstance(self.support, _SIMPLEX) or not len(axes):
+        if self.is_on(_SIMPLEX) or not len(axes):
             return None
-        axis = -1 if isinstance(self.support, _ORDERED) else axes[-1 if prefers_last else 0]
+        axis = -1 if self.is_on(_ORDERED) else axes[-1 if prefers_last else 0]
         entries = np.moveaxis(self.entries, axis, 0)
         return self._replace(entries=entries.reshape(count, -1)) if len(entries) == count else None
 
@@ -61,7 +71,9 @@ class Components:
     counts: list[int]
     num_rows: int
 
-    def split(self, x: np.ndarray, fitted: dict, rng: np.random.Generator) -> np.ndarray | None:
+    def split(
+        self, x: np.ndarray, fitted: dict, rng: np.random.Generator, move: Move | None = None
+    ) -> np.ndarray | None:
         """`x` at the `fitted` locations, with idle components each sharing a busy one's rows.
 
         None if no site has an entry for each component.
@@ -73,10 +85,10 @@ class Components:
             return None
         x = x.copy()
         for site in self.marginals:
-            is_weights = isinstance(site.support, _SIMPLEX)
+            is_weights = site.is_on(_SIMPLEX)
             x[site.places(self.layout)] = 0 if is_weights else site.moments(fitted)[0]
         rows = self.num_rows * _shares(own, fitted)
-        sources = _sources(rows, rng)
+        sources = _sources(rows, rng, move)
         nudges = _NUDGE * np.sqrt(rows[sources]) * (np.bincount(sources)[sources] > 1)
         for site in own:
             x[site.places(self.layout)] = _copy(site, fitted, sources, nudges, rng)
@@ -91,7 +103,7 @@ def disputed_sites(
     def differs(site: Marginal, other: dict) -> bool:
         (mean, sd), (other_mean, other_sd) = site.moments(best), site.moments(other)
         if mixture:
-            if isinstance(site.support, _SIMPLEX):
+            if site.is_on(_SIMPLEX):
                 return False
             mean, other_mean, sd, other_sd = (
                 *map(np.sort, (mean.ravel(), other_mean.ravel())),
@@ -106,15 +118,18 @@ def disputed_sites(
 def _shares(sites: list[Marginal], fitted: dict) -> np.ndarray:
     """Each component's share of the rows, going by how well its parameters are known."""
     # An ordered vector's entries are known only as well as their neighbours.
-    sites = [site for site in sites if not isinstance(site.support, _ORDERED)] or sites
+    sites = [site for site in sites if not site.is_on(_ORDERED)] or sites
     precisions = np.array([1 / (site.moments(fitted)[1] ** 2 + 1e-30).mean(1) for site in sites])
     shares = (precisions / precisions.sum(1, keepdims=True)).max(0)
     return shares / shares.sum()
 
 
-def _sources(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Which component each one starts from. If none is idle, a small one is given up."""
+def _sources(rows: np.ndarray, rng: np.random.Generator, move: Move | None) -> np.ndarray:
+    """Which component each starts from. If none is idle, `move`'s or a small one is given up."""
     is_moved = rows < min(_IDLE_ROWS, rows.max())
+    if move and not is_moved.any():
+        donor, *others = np.roll(np.argsort(-rows), -move[0])
+        return np.sort([donor, donor, *np.delete(others, move[1] % len(others))])
     if not is_moved.any():
         is_moved[rng.choice(len(rows), p=rows**-3 / np.sum(rows**-3))] = True
     kept = np.flatnonzero(~is_moved)
@@ -127,7 +142,7 @@ def _copy(
 ) -> np.ndarray:
     mean, sd = site.moments(fitted)
     noise = nudges[:, None] * rng.normal(size=mean.shape)
-    if not isinstance(site.support, _ORDERED):
+    if not site.is_on(_ORDERED):
         return mean[sources] + sd[sources] * noise
     transform = biject_to(site.support)
     draws = np.asarray(transform(mean.T + sd.T * rng.normal(size=(64, *mean.T.shape))), float)

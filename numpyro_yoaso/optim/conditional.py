@@ -10,7 +10,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, ndtri
+from scipy.special import ndtri
 
 from numpyro_yoaso.core.density import LANES, Probe
 from numpyro_yoaso.optim.precision import Form, Precision
@@ -46,27 +46,12 @@ class Conditional(NamedTuple):
         return self.grad @ self.precision.solve(self.grad) / 2
 
 
-def _divergence(log_weights: np.ndarray) -> float:
-    """The log of the mean weight, less the mean log weight.
-
-    That is half their variance if they are normal. Where they are too spread out to be averaged,
-    they are tempered, and the result is scaled back as that formula says.
-    """
-    if not np.isfinite(log_weights).all():
-        return 0.0
-    low, middle, high = np.quantile(log_weights, [0.16, 0.5, 0.84])
-    tamed = np.maximum(log_weights, middle - 2 * (high - low))
-    power = min(1, 1 / (tamed.std() + 1e-30))
-    gain = logsumexp(power * (tamed - tamed.mean()), b=1 / len(tamed)) / power**2
-    return gain + tamed.mean() - log_weights.mean()
-
-
 def _departures(
     precision: Precision, noise: np.ndarray, moves: np.ndarray, grads: np.ndarray
 ) -> tuple:
     """The misfit and the roughness, from the odd and even parts of gradients at mirrored draws."""
-    pairs, there, back = LANES // 2, *np.split(grads - grads.mean(0), 2)
-    parts = np.concatenate([(there - back)[:pairs], (there + back)[:pairs]]) / 2
+    there, back = np.split(grads - grads.mean(0), 2)
+    parts, pairs = np.concatenate([there - back, there + back]) / 2, len(there)
     odd, even = np.split(np.sum(parts * precision.solve(parts), 1), 2)
     odd += np.sum(2 * parts[:pairs] * moves[:pairs] + noise[:pairs] ** 2, 1)
     return tuple(np.nan_to_num([odd.mean(), even.mean()], nan=np.inf))
@@ -146,9 +131,9 @@ class Conditionals:
         misfit, roughness = _departures(at.precision, noise, moves, pulled)
         elbo = densities.mean() + at.precision.volume
         elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
-        # The estimate holds for many small faults. One gross fault would pass for a peak.
-        most = 1 + _MOST_DIVERGENCE * len(self.rest)
-        shortfall = min(_divergence(densities + np.sum(noise**2, 1) / 2), most)
+        # Half the log weights' variance, from the third and fourth derivatives. That holds for many
+        # small faults. One gross fault would pass for a peak.
+        shortfall = min(roughness / 6 + misfit / 8, 1 + _MOST_DIVERGENCE * len(self.rest))
         at = at._replace(log_marginal=elbo + shortfall, misfit=misfit, roughness=roughness)
         return at._replace(elbo=elbo, grad=pulled.mean(0), hyper_grad=mean[self.hyper])
 

@@ -110,7 +110,9 @@ def _curvature_axes(inner: Conditionals, at: Conditional, axes: np.ndarray) -> n
     changes = np.where(is_finite & is_finite[:, None], changes, 16 * np.eye(len(steps)))
     # Far from the mode the curvature may have any sign, or none.
     values, vectors = np.linalg.eigh((changes + changes.T) / 2)
-    root = steps @ vectors / np.sqrt(np.clip(np.abs(values), 0.02, 1e8))
+    # The asymmetry shows how far off the differences are. A curvature below that is unknown.
+    errors = np.linalg.norm((changes - changes.T) @ vectors, axis=0) / 2
+    root = steps @ vectors / np.sqrt(np.clip(np.hypot(values, errors), 0.02, 1e8))
     lower = np.linalg.qr(root.T).R.T
     return lower * np.sign(lower.diagonal())
 

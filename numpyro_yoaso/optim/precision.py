@@ -139,6 +139,20 @@ class Form:
             values, regression = self._regress(product, values, weights, regression)
         return np.append(values, weights), regression
 
+    def misses_entries(self, product: Product) -> bool:
+        """Whether this Hessian has entries that vanished where the pattern was found."""
+        if self.cut or len(self.directions) == len(self.colouring.colours):
+            return False
+        pattern, values = self.elimination.pattern, self.read(product, None)[0]
+        scale = (np.abs(self.diagonal_of(values)) + 1e-30) ** -0.5
+        row = scale * np.random.default_rng(0).normal(size=len(scale))
+        values, weights = np.split(values, [pattern.nnz])
+        found = sp.csr_array((values, pattern.indices, pattern.indptr), pattern.shape) @ row
+        for weight, (vector, _, _) in zip(weights, self.constraints, strict=True):
+            found += weight * (vector @ row) * vector
+        true = product(row[None])[0]
+        return bool(np.linalg.norm(scale * (found - true)) > 0.01 * np.linalg.norm(scale * true))
+
     def _regress(
         self, product: Product, values: np.ndarray, weights: list, start: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:

@@ -18,7 +18,7 @@ from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.gaussian import numbered, split
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.stock import blocks_of, parts_of
-from numpyro_yoaso.guides.transported import NoiseTransform
+from numpyro_yoaso.guides.transported import NoiseTransform, is_transport_name
 from numpyro_yoaso.model.arguments import named_arrays
 from numpyro_yoaso.model.description import takes_all_rows
 from numpyro_yoaso.posterior.batches import SEED, Batched, keys_of
@@ -94,7 +94,8 @@ class Target:
         """About how many values one gradient touches."""
         fitted = self.fitted
         data = sum(a.size for a in named_arrays(fitted.model, fitted.args, fitted.kwargs).values())
-        return self.reading.values_on_all_rows + data / 16
+        of_the_map = sum(np.size(v) for n, v in fitted.params.items() if is_transport_name(n))
+        return self.reading.values_on_all_rows + (data + of_the_map) / 16
 
     def dynamics(self) -> Dynamics:
         density = self.reading.log_density_terms

@@ -9,6 +9,7 @@ import pytest
 from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_yoaso as yo
+from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites
 from tests.fitting.cases import draws_of, fit
 
 CLUSTERS = np.random.default_rng(0).normal([[200], [230], [270]], 3, (3, 60))
@@ -55,3 +56,11 @@ def test_a_large_start_is_scaled_down_only_if_it_is_far_too_wide(prior_sd, facto
     state = kernel.init(jax.random.key(0))
     before, after = (kernel.get_params(s)["w_auto_loc"] for s in (state, kernel.update(state)[0]))
     np.testing.assert_allclose(after @ before / (before @ before), factor, atol=0.015)
+
+
+def test_a_relabelled_transition_matrix_is_no_rival():
+    rows = dist.constraints.independent(dist.constraints.simplex, 1)
+    site = Marginal("A", rows, "loc", "scale", np.arange(6).reshape(3, 2))
+    best, other = ({"loc": np.arange(6.0) * k, "scale": np.full(6, 0.01)} for k in (1, 2))
+    assert disputed_sites([site], best, [other], None) == ("A",)
+    assert not disputed_sites([site], best, [other], Components(None, [site], [3], 100))

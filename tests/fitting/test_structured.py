@@ -77,7 +77,8 @@ def non_centred(group, y):
 
 def grouped(num_groups, sd, rows=2):
     group = np.arange(rows * num_groups) % num_groups
-    y = 3 + RNG.normal(0, sd, num_groups)[group] + RNG.normal(size=len(group))
+    rng = np.random.default_rng(num_groups)
+    y = 3 + rng.normal(0, sd, num_groups)[group] + rng.normal(size=len(group))
     return group, y, (group[:, None] == group) * 1.0
 
 
@@ -232,3 +233,47 @@ def test_a_first_call_compiles_little_and_a_second_nothing(compilations):
         means = yo.to_arviz(kernel, result, X, y).posterior["beta"].mean(("chain", "draw"))
         assert means.values == approx(np.linalg.lstsq(X, y)[0], abs=0.02)
         assert len(compilations) <= most
+
+
+def test_the_scale_of_many_small_binary_groups():
+    """A Gaussian for each group's effect falls short by more nats the larger their scale is."""
+
+    def model(successes):
+        scale = sample("scale", dist.HalfNormal(5))
+        with plate("groups", len(successes)):
+            sample(
+                "y", dist.Binomial(2, logits=scale * sample("raw", dist.Normal())), obs=successes
+            )
+
+    counts, (nodes, weights) = np.array([480, 500, 520]), np.polynomial.hermite_e.hermegauss(80)
+    scales = np.exp(grid := np.linspace(-1, 2, 400))
+    masses = stats.binom.pmf(np.arange(3)[:, None, None], 2, special.expit(scales[:, None] * nodes))
+    posterior = special.softmax(counts @ np.log(masses @ weights) - scales**2 / 50 + grid)
+    mean = posterior @ grid
+    sd = np.sqrt(posterior @ (grid - mean) ** 2)
+
+    kernel = yo.YOASOVI(model)
+    found = np.log(draws_of(kernel, fit(kernel, np.repeat(np.arange(3), counts)))["scale"])
+    assert found.mean() == approx(mean, abs=0.35 * sd)
+    assert found.std() == approx(sd, rel=0.2)
+
+
+def test_an_autoregression_of_noise_whose_memory_is_long_only_at_the_mode():
+    def model(y):
+        memory = sample("memory", dist.Uniform(-1, 1))
+        noise = sample("noise", dist.Normal().expand([len(y)]).to_event())
+        path = jax.lax.scan(lambda last, e: (memory * last + 0.3 * e,) * 2, 0.0, noise)[1]
+        sample("y", dist.Normal(path), obs=y)
+
+    lags = np.subtract.outer(*[np.arange(300)] * 2)
+    y = 0.3 * np.tril(0.97 ** np.abs(lags)) @ RNG.normal(size=300) + RNG.normal(size=300)
+    grid = np.linspace(0.8, 0.9999, 60)
+    roots = (0.3 * np.tril(memory ** np.abs(lags)) for memory in grid)
+    heights = [stats.multivariate_normal(cov=r @ r.T + np.eye(300)).logpdf(y) for r in roots]
+    mean = special.softmax(heights) @ grid
+    sd = np.sqrt(special.softmax(heights) @ (grid - mean) ** 2)
+
+    kernel = yo.YOASOVI(model)
+    found = draws_of(kernel, fit(kernel, y))["memory"]
+    assert found.mean() == approx(mean, abs=0.2 * sd)
+    assert found.std() == approx(sd, rel=0.2)

@@ -84,7 +84,7 @@ def test_a_tall_mixture_far_from_the_start_uses_every_component():
             z = sample("z", dist.Categorical(jnp.ones(3) / 3))
             sample("y", dist.Normal(mu[z], sd), obs=y)
 
-    clusters = np.random.default_rng(0).normal([100, 110, 120], 1, (14_000, 3))
+    clusters = np.random.default_rng(0).normal([100, 110, 120], 1, (4000, 3))
     kernel = yo.YOASOVI(mixture)
     result = fit(kernel, clusters.ravel())
     loc, tril = result.params["auto_loc"], result.params["auto_scale_tril"]
@@ -103,6 +103,6 @@ def test_a_tall_mixtures_mirror_image_is_a_rival():
         with plate("rows", len(y)):
             sample("y", dist.Normal(sample("z", dist.Bernoulli(0.5)) * root**2), obs=y)
 
-    y = np.random.default_rng(0).normal([0, 4], 1, (30_000, 2)).ravel()
+    y = np.random.default_rng(0).normal([0, 4], 1, (6000, 2)).ravel()
     with pytest.warns(yo.ConvergenceWarning, match="root"):
         assert try_fit(yo.YOASOVI(mixture), y).rivals == ("root",)
