@@ -19,6 +19,7 @@ from numpyro_yoaso.posterior.roles import Roles
 
 DRAWS_PER_REPEAT = 2000
 _TRACKED = 256
+_COSTLY = 2**22  # values in one estimate, past which it is not repeated just to be sure
 MIN_REPEATS, MAX_REPEATS = 3, 20
 # In nats. Half of this still fails the best normal guide for the log of a Gamma(3) variable.
 KHAT_NOISE = 0.2
@@ -170,16 +171,16 @@ class WeightedDraws:
         threshold = khat_threshold(num_samples)
         tail_size = min(num_samples / 5, 3 * math.sqrt(num_samples))
         spread_at_threshold = (1 + threshold) / math.sqrt(tail_size)
-        rng = np.random.default_rng(0)
+        rng, is_costly = np.random.default_rng(0), num_samples * self.program.one.width > _COSTLY
         khats: list[float] = []
         while len(khats) < max(MIN_REPEATS, MAX_REPEATS * min(num_samples / DRAWS_PER_REPEAT, 1)):
             khats.append(estimate_khat(self.extend(num_samples).log_weights, rng))
             spread = np.nan_to_num(self.record.log_weights, nan=-1e30).clip(-1e30, 1e30).std()
-            # Of weights this even, costly repeats would measure only the noise that is added.
-            is_even = spread < KHAT_NOISE / 2 and np.mean(khats) < threshold
-            if (stops_early and not spread < 1) or (is_even and num_samples < DRAWS_PER_REPEAT):
-                break
             margin = 3 * spread_at_threshold / math.sqrt(len(khats))
-            if len(khats) >= MIN_REPEATS and abs(np.mean(khats) - threshold) > margin:
+            is_clear = abs(np.mean(khats) - threshold) > margin
+            # Of weights this even, repeats would measure only the noise that is added.
+            is_even = spread < KHAT_NOISE / 2 and np.mean(khats) < threshold
+            is_done = is_clear or is_even if is_costly else is_clear and len(khats) >= MIN_REPEATS
+            if is_done or (stops_early and not spread < 1):
                 break
         return np.array(khats)

@@ -19,6 +19,7 @@ LANES = 16
 _LEAST_LANES, _CACHED_VALUES = 4, 2**19  # Larger arrays are bound by the speed of memory.
 # Past this many values in an array, running the density costs more than compiling it twice.
 _WIDE = 2**13
+_MANY_POINTS = 256  # in a call, to the same effect
 
 # From flat latents to arrays that sum to their log density.
 LogDensity = Callable[[jax.Array], list[jax.Array]]
@@ -111,7 +112,7 @@ class Probe:
         """
         self.evaluations += len(points)
         hyper, grads = points[0, self.hyper], np.empty(points.shape)
-        if self._is_wide or singly:
+        if self._is_wide or singly or len(points) >= _MANY_POINTS:
             found = self._run(self._gradients(1 if singly else self._at_once), hyper, points)
         else:
             found = self._run(self.program, hyper, points, np.zeros_like(points))

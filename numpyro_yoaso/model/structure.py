@@ -35,6 +35,7 @@ class Structure(NamedTuple):
 def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) -> Structure:
     """`log_density` takes the sites' unconstrained values."""
     sizes = {name: math.prod(site.full_shape) for name, site in sites.items()}
+    multipliers: set[str] = set()
     scales: set[str] = set()
     walks: dict[str, int] = {}
 
@@ -46,7 +47,10 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
         if operation in ("mul", "dot_general", "div", "triangular_solve") and all(labels):
             if labels[0] != labels[1]:
                 divisor = {"div": labels[1], "triangular_solve": labels[0]}.get(operation)
-                scales.update(divisor or min(labels, key=size_of))
+                multipliers.update(operand := divisor or min(labels, key=size_of))
+                # A site that is only added to a large one, as an intercept is, scales nothing.
+                if size_of(operand) <= MOST_HYPERPARAMETERS:
+                    scales.update(operand)
         elif operation == "cumsum" and not equation.params["reverse"]:
             name = max(labels[0], key=sizes.__getitem__)
             shape, axis = sites[name].full_shape, equation.params["axis"]
@@ -74,5 +78,5 @@ def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) 
     return Structure(
         hyperparameters,
         {n: axis for n, axis in walks.items() if n not in chosen},
-        frozenset(scales),
+        frozenset(multipliers),
     )
