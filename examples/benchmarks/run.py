@@ -18,12 +18,13 @@ import scale
 import self_tuned
 import straight_through
 import structured
+import trust
 from common import Setting
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 SECTIONS = {
-    "structured": structured.scoreboard,
-    "trust": structured.trust,
+    "structured": structured.report,
+    "trust": trust.report,
     "self-tuned": self_tuned.report,
     "rates": lambda setting: {"rates": drop_in.rates(setting)},
     "overheads": lambda setting: {

@@ -11,7 +11,7 @@ from numpyro.optim import Adam
 import numpyro_yoaso as yo
 from common import KERNELS, make_judge, table, timed
 from drop_in import ADAM, KEY
-from peers import DRAWS, Peers, Run
+from peers import Peers
 
 ADAMS = {f"SVI, Adam {rate:g}": rate for rate in (1e-4, 1e-3, 1e-2)}
 STOCK = [*ADAMS, "SVI, DoWG", "SVI, L-BFGS on 64 draws"]
@@ -22,33 +22,20 @@ WITHOUT = {
     "averaging": {"average": False},
 }
 JUDGED = "YOASOVI, stopped as the peers are"
-DEFAULT_GUIDE, BEST, NUTS = "YOASOVI, default guide", "SVI, best of these five", "NUTS, 4 chains"
+BEST, NUTS = "SVI, best of these five", "NUTS, 4 chains"
 
 
-def ours(peers, kind, has_guide=True, max_steps=None, **options):
+def ours(peers, kind, max_steps=None, **options):
     model, args = peers.posterior.model, peers.posterior.args
-    kernel = kind(model, AutoNormal(model) if has_guide else None, **options)
+    kernel = kind(model, AutoNormal(model), **options)
 
     def run(seed):
-        start = {"init_params": peers.start(seed), "num_starts": 4} if has_guide else {}
+        start = {"init_params": peers.start(seed), "num_starts": 4, "max_steps": max_steps}
         result, seconds = timed(
-            kernel.fit,
-            jax.random.key(seed),
-            *args,
-            max_steps=max_steps,
-            progress_bar=False,
-            **start,
+            kernel.fit, jax.random.key(seed), *args, progress_bar=False, **start
         )
         outcome = result.num_evaluations, seconds, result.converged
-        if has_guide:
-            return peers.scored(peers.judge.moments(result.params), *outcome)
-        return Run(
-            None,
-            kernel.guide.sample_posterior(
-                jax.random.key(0), result.params, sample_shape=(4 * DRAWS,)
-            ),
-            *outcome,
-        )
+        return peers.scored(peers.judge.moments(result.params), *outcome)
 
     return run
 
@@ -76,7 +63,6 @@ def measure(setting, name):
     svi = SVI(posterior.model, AutoNormal(posterior.model), Adam(0.01), Trace_ELBO())
     _, stock_seconds = timed(svi.run, KEY, 20_000, *posterior.args, progress_bar=False)
     methods = {kind.__name__: (ours(peers, kind), 5) for kind in KERNELS}
-    methods[DEFAULT_GUIDE] = ours(peers, yo.YOASOVI, has_guide=False), 5
     methods |= {
         f"YOASOVI, no {part}": (ours(peers, yo.YOASOVI, max_steps=10_000, **off), 3)
         for part, off in WITHOUT.items()
@@ -151,9 +137,7 @@ def accuracy(names, results):
     lines = []
     for name, found in zip(names, results, strict=True):
         rows = found["rows"]
-        verdicts = np.concatenate(
-            [rows[label][:, 5] for label in (*(k.__name__ for k in KERNELS), DEFAULT_GUIDE)]
-        )
+        verdicts = np.concatenate([rows[label][:, 5] for label in (k.__name__ for k in KERNELS)])
         worst = [rows[kind.__name__][:, 0].max() for kind in KERNELS]
         lines.append(
             [
@@ -161,7 +145,6 @@ def accuracy(names, results):
                 found["tolerance"],
                 *worst,
                 np.median(rows[BEST][:, 0]),
-                *rows[DEFAULT_GUIDE][:, 1:3].max(0),
                 f"{verdicts.sum():.0f} of {len(verdicts)}",
             ]
         )
@@ -170,8 +153,6 @@ def accuracy(names, results):
         "Tolerance",
         *(k.__name__ for k in KERNELS),
         "Best SVI, median",
-        "Default guide: mean error",
-        "Sd error",
         "Converged",
     ]
     return table(header, lines)

@@ -1,62 +1,52 @@
-"""The default path from a new process, beside NUTS, and how far its verdict can be trusted."""
+"""The scoreboard: the default path from a new process, beside its peers."""
 
+import functools
 import json
 import multiprocessing
 import time
+from typing import NamedTuple
 
 import arviz  # noqa: F401  (imported before any clock starts)
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from numpyro import handlers
-from numpyro.distributions import biject_to
-from numpyro.infer import MCMC, NUTS, init_to_feasible
-from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_yoaso as yo
+import samplers
 import structured_models
 from common import table
+from scoring import NEAR, REGRESSIONS, RIGHT, errors, flat_draws, load, within
 
 QUIET = {"progress_bar": False}
-REGRESSIONS = "kidiq", "arK", "sblrc"
 # Vectorized chains wait for the longest path among them, which costs most on these.
 SEQUENTIAL = "election", "volatility", "traffic", "lecturers"
-CHEAP = "schools", "seeds", "sleepstudy", "gp_poisson", "epilepsy", "radon", "volatility"
-NEAR, RIGHT, WRONG = (0.5, 1.5), (0.2, 1.2), (0.35, 1.35)
+GUIDE, EXPORT, NUTS = "Our guide", "Our export", "NUTS"
+NUTS_LIMIT, PEER_LIMIT = 12, 4  # times our seconds
 
 
-def load(setting, name):
-    """A model, its arguments, and the reference's moments on the unconstrained scale."""
-    if setting.quick or name in REGRESSIONS:
-        _, model, args, _ = setting.posterior(name)
-        return model, args, None
-    reference = json.loads((setting.references / f"{name}.json").read_text())["sites"]
-    return *structured_models.load(name, setting.data), reference
+class Score(NamedTuple):
+    """The errors are NaN if there is no reference, or if the run was stopped at its limit."""
 
+    seconds: float
+    mean_error: float = np.nan
+    sd_error: float = np.nan
+    gradients: float = np.nan
+    is_trusted: bool = False
+    was_stopped: bool = False
 
-def errors(model, args, draws, reference):
-    """The worst site's root mean square error of the mean, in sds, and of the sd, as a factor."""
-    if reference is None:
-        return np.nan, np.nan
-    start = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_feasible)
-    trace, found = handlers.trace(start).get_trace(*args), []
-    for name, site in reference.items():
-        free = np.asarray(biject_to(trace[name]["fn"].support).inv(draws[name]), float)
-        free = free.reshape(len(free), -1)
-        both = (free.mean(0) - site["mean"]) / site["sd"], np.log(free.std(0) / site["sd"])
-        found.append(np.nan_to_num(np.sqrt(np.mean(np.square(both), 1)), nan=np.inf))
-    mean, spread = np.max(found, 0)
-    return mean, np.exp(spread)
+    @property
+    def errors(self):
+        return self.mean_error, self.sd_error
 
-
-def within(found, limits):
-    return found[0] <= limits[0] and found[1] <= limits[1]
-
-
-def exported(kernel, result, args, **options):
-    options |= {"log_likelihood": False, "posterior_predictive": False}
-    posterior = yo.to_arviz(kernel, result, *args, **options, **QUIET).posterior
-    return {name: v.values.reshape(-1, *v.shape[2:]) for name, v in posterior.data_vars.items()}
+    def __str__(self):
+        if self.was_stopped:
+            return f"over {self.seconds:.0f} s"
+        parts = [f"{self.seconds:.{int(self.seconds < 10)}f} s"]
+        if not np.isnan(self.mean_error):
+            parts.append(", ".join(f"{e:.2f}" if e < 10 else f"{e:.2g}" for e in self.errors))
+        if not np.isnan(self.gradients):
+            parts.append(f"{self.gradients / 1000:,.{int(self.gradients < 1e4)}f}k")
+        return "; ".join(parts)
 
 
 def ours(setting, name, seed):
@@ -65,29 +55,23 @@ def ours(setting, name, seed):
     result = kernel.fit(jax.random.key(seed), *args, **QUIET)
     fitted = time.perf_counter() - began
     report = yo.diagnose(kernel, result, *args, **QUIET)
-    posterior = yo.to_arviz(kernel, result, *args, **QUIET).posterior
+    data = yo.to_arviz(kernel, result, *args, **QUIET)
     seconds = time.perf_counter() - began
-    draws = {n: v.values.reshape(-1, *v.shape[2:]) for n, v in posterior.data_vars.items()}
-    own = exported(kernel, result, args, refine=False, num_samples=2000)
-    return {
-        "guide": errors(model, args, own, reference),
-        "export": errors(model, args, draws, reference),
-        "trusted": result.converged and report.ok,
-        "gradients": (result.num_evaluations, report.num_gradients),
-        "seconds": (fitted, seconds),
-    }
-
-
-def nuts(setting, name):
-    model, args, reference = load(setting, name)
-    began, draws = time.perf_counter(), 100 if setting.quick else 1000
-    method = "sequential" if name in SEQUENTIAL else "vectorized"
-    mcmc = MCMC(
-        NUTS(model), num_warmup=draws, num_samples=draws, num_chains=4, chain_method=method, **QUIET
+    own = kernel.guide.sample_posterior(jax.random.key(1), result.params, sample_shape=(2000,))
+    guide, export = (errors(model, args, draws, reference) for draws in (own, flat_draws(data)))
+    gradients = result.num_evaluations
+    return (
+        Score(fitted, *guide, gradients, result.converged),
+        Score(seconds, *export, gradients + report.num_gradients, result.converged and report.ok),
     )
-    mcmc.run(jax.random.key(0), *args)
-    found = jax.block_until_ready(mcmc.get_samples())
-    return time.perf_counter() - began, errors(model, args, found, reference)
+
+
+def peer(setting, name, method):
+    model, args, reference = load(setting, name)
+    began = time.perf_counter()
+    draws, gradients = jax.block_until_ready(method(model, args, 100 if setting.quick else 1000))
+    seconds = time.perf_counter() - began
+    return Score(seconds, *errors(model, args, draws, reference), float(gradients or np.nan))
 
 
 def in_a_new_process(setting, function, *args, limit=None):
@@ -106,100 +90,77 @@ def ready():
     """Makes a worker import this module."""
 
 
-def pair(found):
-    return "-" if np.isnan(found[0]) else f"{found[0]:.2f}, {found[1]:.2f}"
+def over_seeds(scores):
+    """The median cost, and the worst outcome."""
+    median, worst = np.median(scores, 0).tolist(), np.max(scores, 0).tolist()
+    return Score(median[0], *worst[1:3], median[3], all(s.is_trusted for s in scores))
 
 
-def scoreboard(setting):
+def measure(setting, name):
+    seeds = range(1 if setting.quick else 3)
+    runs = [in_a_new_process(setting, ours, name, seed) for seed in seeds]
+    row = dict(zip((GUIDE, EXPORT), map(over_seeds, zip(*runs, strict=True)), strict=True))
+    chains = "sequential" if name in SEQUENTIAL else "vectorized"
+    methods = {NUTS: functools.partial(samplers.numpyro_nuts, method=chains)}
+    if name not in REGRESSIONS:
+        methods |= samplers.PEERS
+    for label, method in methods.items():
+        limit = (NUTS_LIMIT if label == NUTS else PEER_LIMIT) * row[EXPORT].seconds
+        found = in_a_new_process(setting, peer, name, method, limit=limit)
+        row[label] = found or Score(limit, was_stopped=True)
+    print(name, *(f"{label}: {score}" for label, score in row.items()), sep=" | ", flush=True)
+    return row
+
+
+def lead(row):
+    return row[NUTS].seconds / row[EXPORT].seconds
+
+
+def report(setting):
     names = ["simulated"] if setting.quick else [*structured_models.LOADERS, *REGRESSIONS]
-    rows, points = [], []
+    rows = {}
     for name in names:
-        seeds = range(1 if setting.quick or name in REGRESSIONS else 3)
-        runs = [in_a_new_process(setting, ours, name, seed) for seed in seeds]
-        guide, export = (np.max([run[key] for run in runs], 0) for key in ("guide", "export"))
-        gradients, seconds = (
-            np.median([r[key] for r in runs], 0) for key in ("gradients", "seconds")
-        )
-        limit = 12 * seconds[1]
-        peer = in_a_new_process(setting, nuts, name, limit=limit)
-        taken, theirs = peer or (limit, (np.nan, np.nan))
-        over = "" if peer else "over "
-        trusted = f"{sum(run['trusted'] for run in runs)} of {len(runs)}"
-        times = [f"{seconds[0]:.1f}", f"{seconds[1]:.1f}", f"{over}{taken:.0f}"]
-        rows.append(
-            [name, pair(guide), pair(export), pair(theirs), trusted, *map(int, gradients), *times]
-        )
-        rows[-1].append(f"{over}{taken / seconds[1]:.1f}")
-        points.append([[seconds[0], guide[0]], [seconds[1], export[0]], [taken, theirs[0]]])
-        print(rows[-1], flush=True)
-    plot(np.array(points), setting.out / "structured.png")
-    header = ["Posterior", "Guide", "Export", "NUTS", "Converged and ok", "Fit's gradients"]
-    header += ["Chains'", "Fit, s", "All, s", "NUTS, s", "Sooner by"]
-    return {"structured": table(header, rows)}
+        rows[name] = measure(setting, name)
+        (setting.out / "structured.json").write_text(json.dumps(rows))
+    return tables(rows, setting.out)
 
 
-def plot(points, path):
-    figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
-    axes.plot(*points.T, color="lightgray", linewidth=0.7, zorder=0)
-    labels = "our guide", "our export", "NumPyro's NUTS"
-    for label, marker, each in zip(labels, "^os", points.swapaxes(0, 1), strict=True):
-        axes.plot(*each.T, marker, label=label)
-    axes.axhline(RIGHT[0], color="gray", linestyle="--")
-    axes.set(xscale="log", yscale="log", xlim=(1, 500), ylim=(0.01, 20))
-    axes.set(xlabel="seconds from a new process", ylabel="worst site's error of the mean, in sds")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def spoiled(result, shift, stretch):
-    """With every location moved by `shift` of its sd, and every sd multiplied."""
-    params = dict(result.params)
-    for name in (name for name in result.params if name.endswith("auto_loc")):
-        scale = name.replace("auto_loc", "auto_scale")
-        scale = scale if scale in params else "auto_scale_tril"
-        sds = np.linalg.norm(params[scale], axis=1) if "tril" in scale else params[scale]
-        params[name], params[scale] = params[name] + shift * sds, params[scale] * stretch
-    return result._replace(params=params)
-
-
-def verdicts(setting, name):
-    """Rows of a treatment, whether chains were allowed, `ok`, and the errors of the export."""
-    model, args, reference = load(setting, name)
-    kernel, plain, rows = yo.YOASOVI(model), yo.YOASOVI(model, AutoNormal(model)), []
-    for seed in range(1 if setting.quick else 3):
-        key = jax.random.key(10 + seed)
-        result = kernel.fit(key, *args, **QUIET)
-        fits = {
-            "As fitted": (kernel, result),
-            "Moved by 0.4 sd": (kernel, spoiled(result, 0.4, 1)),
-            "Narrowed to 0.7": (kernel, spoiled(result, 0, 0.7)),
-            "Widened by 1.5": (kernel, spoiled(result, 0, 1.5)),
-            "Mean-field, 300 steps": (plain, plain.run(key, 300, *args, **QUIET)),
-        }
-        for label, fit in fits.items():
-            for refine in False, (None if fit[0] is kernel else True):
-                options = {"refine": refine, "rng_key": key}
-                ok = yo.diagnose(*fit, *args, **options, **QUIET).ok
-                found = errors(model, args, exported(*fit, args, **options), reference)
-                rows.append((label, refine is not False, ok, found))
-    print(f"measured {name}", flush=True)
-    return rows
-
-
-def trust(setting):
-    found = setting.map(verdicts, ["simulated"] if setting.quick else CHEAP)
-    cases = {}
-    for label, has_chains, *outcome in (row for rows in found for row in rows):
-        cases.setdefault((label, "allowed" if has_chains else "off"), []).append(outcome)
-    rows = [
-        [
-            *case,
-            len(outcomes),
-            sum(ok for ok, _ in outcomes),
-            sum(bool(ok and not within(found, WRONG)) for ok, found in outcomes),
-            sum(bool(not ok and within(found, RIGHT)) for ok, found in outcomes),
-        ]
-        for case, outcomes in cases.items()
+def tables(rows, out):
+    structured = [row for name, row in rows.items() if name not in REGRESSIONS]
+    by_method = {label: [row[label] for row in structured] for label in structured[0]}
+    plot(by_method, out / "structured.png")
+    lines = [
+        [name, *(str(row.get(label, "")) for label in by_method)] for name, row in rows.items()
     ]
-    rows.append(["**All**", "", *map(int, np.sum([row[2:] for row in rows], 0))])
-    return {"trust": table(["Fit", "Chains", "Reports", "ok", "False trust", "False alarm"], rows)}
+    for line, row in zip(lines, rows.values(), strict=True):
+        line[2] += "" if row[EXPORT].is_trusted else "; not `ok`"
+        line.insert(4, f"{'over ' * row[NUTS].was_stopped}{lead(row):.1f}")
+    header = ["Posterior", *by_method]
+    header.insert(4, "Ours is sooner by")
+    summary = [
+        [
+            label,
+            *(sum(bool(within(s.errors, limits)) for s in scores) for limits in (NEAR, RIGHT)),
+            sum(score.was_stopped for score in scores),
+            np.median([score.seconds for score in scores]),
+        ]
+        for label, scores in by_method.items()
+    ]
+    median = np.median([*map(lead, structured)])
+    return {
+        "standings": table(["Method", "Near", "Right", "Stopped", "Median seconds"], summary)
+        + f"\n\nIn the median, our export comes {median:.1f} times sooner than NUTS.",
+        "structured": table(header, lines),
+    }
+
+
+def plot(by_method, path):
+    figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
+    for (label, scores), marker in zip(by_method.items(), "^osDx+1", strict=True):
+        points = [(s.seconds, np.clip(s.mean_error, 0.01, 100)) for s in scores]
+        axes.plot(*np.transpose(points), marker, label=label, alpha=0.85)
+    axes.axhline(RIGHT[0], color="gray", linestyle="--", linewidth=0.8)
+    axes.set(xscale="log", yscale="log", xlim=(1, 500), ylim=(0.008, 130))
+    axes.set(xlabel="seconds from a new process", ylabel="worst site's error of the mean, in sds")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
