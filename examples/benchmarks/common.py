@@ -1,5 +1,6 @@
 """Timing, tables and worker processes."""
 
+import importlib
 import multiprocessing
 import os
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import arviz  # noqa: F401  (imported before any clock starts)
 import jax
 import numpy as np
 from numpyro.infer.autoguide import AutoNormal
@@ -37,6 +39,18 @@ class Setting:
     def seeds(self, count):
         return range(2 if self.quick else count)
 
+    def alone(self, function, *args, limit=None):
+        """`function(self, *args)` in a new process. None if it takes over `limit` seconds."""
+        if self.quick:
+            return function(self, *args)
+        os.environ.pop("PJRT_NPROC", None)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(preload, [function.__module__])
+            try:
+                return pool.apply_async(function, (self, *args)).get(limit)
+            except multiprocessing.TimeoutError:
+                return None
+
     def map(self, function, items):
         """`function(self, item)` for each item, each in a fresh process unless the run is quick."""
         if self.quick:
@@ -46,6 +60,10 @@ class Setting:
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(self.jobs, context, max_tasks_per_child=1) as pool:
             return list(pool.map(function, [self] * len(items), items))
+
+
+def preload(module):
+    importlib.import_module(module)
 
 
 def timed(function, *args, **kwargs):

@@ -2,11 +2,10 @@
 
 import functools
 import json
-import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import arviz  # noqa: F401  (imported before any clock starts)
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -74,22 +73,6 @@ def peer(setting, name, method):
     return Score(seconds, *errors(model, args, draws, reference), float(gradients or np.nan))
 
 
-def in_a_new_process(setting, function, *args, limit=None):
-    """Alone on the machine. None if it takes more than `limit` seconds."""
-    if setting.quick:
-        return function(setting, *args)
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(ready)
-        try:
-            return pool.apply_async(function, (setting, *args)).get(limit)
-        except multiprocessing.TimeoutError:
-            return None
-
-
-def ready():
-    """Makes a worker import this module."""
-
-
 def over_seeds(scores):
     """The median cost, and the worst outcome."""
     median, worst = np.median(scores, 0).tolist(), np.max(scores, 0).tolist()
@@ -98,16 +81,18 @@ def over_seeds(scores):
 
 def measure(setting, name):
     seeds = range(1 if setting.quick else 3)
-    runs = [in_a_new_process(setting, ours, name, seed) for seed in seeds]
+    runs = [setting.alone(ours, name, seed) for seed in seeds]
     row = dict(zip((GUIDE, EXPORT), map(over_seeds, zip(*runs, strict=True)), strict=True))
     chains = "sequential" if name in SEQUENTIAL else "vectorized"
-    methods = {NUTS: functools.partial(samplers.numpyro_nuts, method=chains)}
+
+    def score(method, factor=PEER_LIMIT):
+        limit = factor * row[EXPORT].seconds
+        return setting.alone(peer, name, method, limit=limit) or Score(limit, was_stopped=True)
+
+    row[NUTS] = score(functools.partial(samplers.numpyro_nuts, method=chains), NUTS_LIMIT)
     if name not in REGRESSIONS:
-        methods |= samplers.PEERS
-    for label, method in methods.items():
-        limit = (NUTS_LIMIT if label == NUTS else PEER_LIMIT) * row[EXPORT].seconds
-        found = in_a_new_process(setting, peer, name, method, limit=limit)
-        row[label] = found or Score(limit, was_stopped=True)
+        with ThreadPoolExecutor(1 if setting.quick else setting.jobs) as pool:
+            row |= zip(samplers.PEERS, pool.map(score, samplers.PEERS.values()), strict=True)
     print(name, *(f"{label}: {score}" for label, score in row.items()), sep=" | ", flush=True)
     return row
 

@@ -24,7 +24,10 @@ _MOST_ROUNDS = 6  # of splitting each component
 
 @dataclasses.dataclass
 class Peaks:
-    """`probe` has no hyperparameters. `starts` gives a point for each number."""
+    """`starts` gives a point for each number.
+
+    The probe's hyperparameters stay at the first one's, since a funnel's neck is a peak too.
+    """
 
     probe: Probe
     reading: Reading
@@ -33,7 +36,7 @@ class Peaks:
     announce: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        gaussian = self.reading.gaussian
+        gaussian, self._first = self.reading.gaussian, self.starts(0)
         self.sites = [
             Marginal(name, gaussian.sites[name].support, "loc", "scale", entries)
             for name, entries in numbered(gaussian.shapes).items()
@@ -42,9 +45,14 @@ class Peaks:
         counts = self.reading.description.component_counts
         self.components = Components(layout, self.sites, counts, self.num_rows)
 
+    def _held(self, points: np.ndarray) -> np.ndarray:
+        points[..., self.probe.hyper] = self._first[self.probe.hyper]
+        return points
+
     def _climb(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
             (density,), (grad,) = self.probe(x[None], singly=True)
+            grad[self.probe.hyper] = 0
             is_finite = np.isfinite(density) and np.isfinite(grad).all()
             return (-density, -grad) if is_finite else (wall, 0 * x)
 
@@ -66,12 +74,13 @@ class Peaks:
         )
         if not len(points := np.array([point for point in splits if point is not None])):
             return None
-        return points[np.argmax(np.nan_to_num(self.probe(points, singly=True)[0], nan=-np.inf))]
+        densities = self.probe(self._held(points), singly=True)[0]
+        return points[np.argmax(np.nan_to_num(densities, nan=-np.inf))]
 
     def highest(
         self, num_starts: int, may_add_starts: bool, rng: np.random.Generator
-    ) -> tuple[np.ndarray, tuple[str, ...]] | None:
-        """That peak, and the sites in which a rival differs. None if no start has a density.
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """That peak, and the latents in which a rival differs. None if no start has a density.
 
         With `may_add_starts`, it goes on until every component of the best has been split in vain.
         """
@@ -86,7 +95,8 @@ class Peaks:
             point = None
             if best and number > 1 and (turn < turns or number % 2):
                 point, turn = self._split(best, turn, int(rng.integers(2**32))), turn + 1
-            if (point := tame(self.probe, next(fresh) if point is None else point)) is not None:
+            point = tame(self.probe, self._held(next(fresh)) if point is None else point)
+            if point is not None:
                 peaks.append(self._climb(point))
                 if peaks[-1][0] > top + RIVAL_NATS:
                     turn = 0
@@ -96,4 +106,6 @@ class Peaks:
             return None
         floor = -np.inf if turn < turns else top - RIVAL_NATS
         others = [best | {"loc": point} for height, point in peaks if height > floor]
-        return best["loc"], disputed_sites(self.sites, best, others, self.components)
+        names = disputed_sites(self.sites, best, others, self.components)
+        flags = [np.full(site.entries.size, site.name in names) for site in self.sites]
+        return best["loc"], np.concatenate(flags)

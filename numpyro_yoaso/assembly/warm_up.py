@@ -60,7 +60,6 @@ class WarmUp:
     may_adapt: bool
     announce: Callable[[str], None]
     evaluations: int = 0
-    _rivals: tuple[str, ...] = ()
 
     def __call__(self, reading: Reading) -> Found:
         gaussian = reading.gaussian
@@ -83,12 +82,8 @@ class WarmUp:
         transported = Transported(reference, transport, None, reading.turns)
         arrays = jax.tree.map(lambda a: np.asarray(a, inner.probe.dtype, order="C"), transported)
         disputed = split(modes.disputed, gaussian.shapes)
-        rivals = tuple(n for n, part in disputed.items() if part.any() or n in self._rivals)
+        rivals = tuple(n for n, part in disputed.items() if part.any())
         return Found(jax.device_put(arrays), _summary(reading, structure, inner.form), rivals)
-
-    @property
-    def _rng(self) -> np.random.Generator:
-        return np.random.default_rng(words_of(self.rng_key))
 
     def _turn(self, reading: Reading, starts: Callable) -> Reading:
         """With each circle's cut opposite its angle's mode."""
@@ -102,7 +97,11 @@ class WarmUp:
         gaussian, rng = reading.gaussian, np.random.default_rng(0)
         found = find_structure(gaussian.sites, reading.terms_of)
         site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-        for names in dict.fromkeys([() if reading.is_mixture else found.hyperparameters, ()]):
+        preferred = found.hyperparameters
+        if reading.is_mixture:  # The rows pin down all but the scales of other latents' priors.
+            of_priors = find_structure(gaussian.sites, reading.prior_terms_of).multipliers
+            preferred = tuple(name for name in preferred if name in of_priors)
+        for names in dict.fromkeys([preferred, ()]):
             structure = found._replace(hyperparameters=names)
             inner = _conditionals(self._probe(reading, structure), gaussian, structure)
             # Away from any symmetry, where entries of the Hessian would vanish by chance.
@@ -115,25 +114,41 @@ class WarmUp:
             if structure.multipliers & {[*gaussian.shapes][site] for site in form.cut}:
                 raise NoTransport("large crossed sites multiply each other")
             inner.form = form
-            count, adapts = self.num_starts, self.may_adapt and self.num_starts > 1
-            if reading.is_mixture:
-                num_rows = self.parts.count_rows(reading.description)
-                peaks = Peaks(inner.probe, reading, num_rows, starts, self.announce)
-                if not (highest := peaks.highest(count, adapts, self._rng)):
-                    break
-                starts, self._rivals = lambda _, peak=highest[0]: peak, highest[1]
-                count, adapts = 1, False
             with contextlib.suppress(NotNested):
-                modes = find_modes(inner, starts, count, adapts, self.announce)
-                if modes and (wider := _wider_form(inner, modes.best.at, site[inner.rest])):
-                    at, inner.form = modes.best.at, wider
-                    point = inner.join(at.hyper, at.mean[None])[0]
-                    again = find_modes(inner, lambda _, p=point: p, 1, False, self.announce)  # type: ignore[misc]
-                    modes = again and again._replace(disputed=modes.disputed)
+                modes = self._search(reading, inner, starts)
+                modes = modes and self._with_all_entries(inner, modes, site[inner.rest])
                 if modes:
                     return inner, structure, modes
             self.evaluations += inner.probe.evaluations
         raise NoTransport("no start led to a mode")
+
+    def _search(self, reading: Reading, inner: Conditionals, starts: Callable) -> Modes | None:
+        adapts = self.may_adapt and self.num_starts > 1
+        if not reading.is_mixture:
+            return find_modes(inner, starts, self.num_starts, adapts, self.announce)
+        num_rows = self.parts.count_rows(reading.description)
+        peaks = Peaks(inner.probe, reading, num_rows, starts, self.announce)
+        rng = np.random.default_rng(words_of(self.rng_key))
+        highest = peaks.highest(self.num_starts, adapts, rng)
+        return self._mode_near(inner, *highest) if highest else None
+
+    def _mode_near(
+        self, inner: Conditionals, point: np.ndarray, disputed: np.ndarray
+    ) -> Modes | None:
+        modes = find_modes(inner, lambda _: point, 1, False, self.announce)
+        return modes and modes._replace(disputed=disputed)
+
+    def _with_all_entries(
+        self, inner: Conditionals, modes: Modes, site: np.ndarray
+    ) -> Modes | None:
+        """Entries of the Hessian can underflow at the start, as powers of a coefficient do."""
+        at = modes.best.at
+        draw = inner.join(at.hyper, at.mean + at.precision.colour(mirrored_noise(2, len(site))[:1]))
+        product = functools.partial(inner.product_at, draw)
+        if not (inner.form.misses_entries(product) and (wider := Form.find(product, site))):
+            return modes
+        inner.form = wider
+        return self._mode_near(inner, inner.join(at.hyper, at.mean[None])[0], modes.disputed)
 
     def _probe(self, reading: Reading, structure: Structure) -> Probe:
         shapes, entries = reading.gaussian.shapes, numbered(reading.gaussian.shapes)
@@ -152,13 +167,6 @@ class WarmUp:
             raise NoTransport("all the rows at once need too much memory")
         self.parts.check_integers(probe.program)
         return probe
-
-
-def _wider_form(inner: Conditionals, at: Conditional, site: np.ndarray) -> Form | None:
-    """One with the entries that underflowed at the start, as high powers of a coefficient do."""
-    points = inner.join(at.hyper, at.mean + at.precision.colour(mirrored_noise(2, len(site))[:1]))
-    product = functools.partial(inner.product_at, points)
-    return Form.find(product, site) if inner.form.misses_entries(product) else None
 
 
 def _is_walled_in(inner: Conditionals, at: Conditional) -> bool:

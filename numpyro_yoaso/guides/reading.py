@@ -211,6 +211,10 @@ class Reading:
             *map(draw.log_marginal, self.groups),
         ]
 
+    def prior_terms_of(self, free: dict[str, jax.Array]) -> list[jax.Array]:
+        trace, _ = self._given(self.run, free)
+        return [log_prob(trace[name]) for name in free]
+
     @property
     def summary(self) -> str:
         """The guide's form without a transport map, in words."""

@@ -8,6 +8,7 @@ import pytest
 from numpyro import plate, sample
 from pytest import approx
 from scipy.special import expit
+from scipy.stats import norm
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.analysis import assessment
@@ -106,3 +107,24 @@ def test_a_tall_mixtures_mirror_image_is_a_rival():
     y = np.random.default_rng(0).normal([0, 4], 1, (6000, 2)).ravel()
     with pytest.warns(yo.ConvergenceWarning, match="root"):
         assert try_fit(yo.YOASOVI(mixture), y).rivals == ("root",)
+
+
+def test_a_tall_mixtures_group_scale_does_not_collapse():
+    def mixture(group, y):
+        scale = sample("scale", dist.HalfNormal(1))
+        with plate("groups", 20):
+            effect = sample("effect", dist.Normal(0, scale))
+        with plate("rows", len(y)):
+            z = sample("z", dist.Bernoulli(0.5))
+            sample("y", dist.Normal(effect[group] + 20 * z), obs=y)
+
+    rng, group = np.random.default_rng(0), np.arange(10_000) % 20
+    y = rng.normal(size=len(group))
+    means, grid = y.reshape(-1, 20).mean(0), np.linspace(1e-5, 0.2, 2000)
+    masses = np.cumsum(norm.pdf(means, 0, np.hypot(grid, 500**-0.5)[:, None]).prod(1))
+    quartiles = np.interp([0.25, 0.75], masses / masses[-1], grid)
+
+    kernel = yo.YOASOVI(mixture)
+    result = fit(kernel, group, y + 20 * rng.integers(2, size=len(y)))
+    scales = kernel.guide.sample_posterior(KEY, result.params, sample_shape=(1000,))["scale"]
+    assert np.quantile(scales, [0.25, 0.75]) == approx(quartiles, rel=0.2)
