@@ -118,7 +118,7 @@ def large_fit(setting, kind, rows):
     model, args, exact = CASES[kind](np.random.default_rng(0), rows)
     kernel = yo.YOASOVI(model)
     result, seconds = timed(kernel.fit, KEY, *args, progress_bar=False)
-    report, checking = timed(yo.diagnose, kernel, result, *args, refine=False, progress_bar=False)
+    report, checking = timed(yo.diagnose, kernel, result, *args, progress_bar=False)
     peak = peak_gib()
 
     def small_sites(key):

@@ -53,7 +53,8 @@ def plot_fit(
     for ax, (field, title) in zip(axes[1:], panels.items(), strict=True):
         for i, result in enumerate(labelled.values()):
             if isinstance(result, Result):
-                ax.plot(*_smooth(getattr(result.trace, field), shortest=MIN_WINDOW), color=f"C{i}")
+                shortest = min(MIN_WINDOW, -(-len(result.losses) // 6))
+                ax.plot(*_smooth(getattr(result.trace, field), shortest), color=f"C{i}")
         limits: dict[str, Any] = {"yscale": "log"} if field == "step_size" else {"ylim": (0, 1.05)}
         ax.set(ylabel=title, **limits)
     lengths = [len(result.losses) for result in labelled.values()]
@@ -166,6 +167,7 @@ def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Fi
             ax.set(xticks=[], xlabel=f"{len(shown)} entries")
         errors = f"off by {site.mean_error:.2f} sd, sd ratio {site.sd_ratio:.2f}"
         ax.set_title(f"{name}: {site.verdict}\n{errors}", fontsize=10)
+    figure.supxlabel("on the unconstrained scale, where a positive latent is its log", fontsize=10)
     handles = axes[0, 0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper center", ncols=2, frameon=False)
     return figure
