@@ -20,6 +20,7 @@ _PRODUCTS = 128  # for one Hessian, as far as its draws can be chosen
 _STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
 _MOST_DIVERGENCE = 0.05  # nats a latent
 _SMALL_GAIN = 0.2  # nats
+_CENTRINGS, _CENTRED = 3, 1e-3  # steps; nats
 _EXACT = 0.004  # a misfit that leaves every sd within 3%
 
 
@@ -157,10 +158,11 @@ class Conditionals:
             step /= 100
         return step
 
-    def calibrate(self, at: Conditional) -> None:
-        """Average the Hessian over as many draws as its changes between them call for."""
+    def calibrate(self, at: Conditional) -> bool:
+        """Average the Hessian over as many draws as its changes call for. True if that is more."""
         if not len(self.rest):
-            return
+            return False
+        before = self._num_hessian_draws
         size, colours = len(self.rest), len(self.form.directions)
         wanted = 2 ** int(np.log2(np.clip(20 * at.roughness, 1, LANES)))
         # Twice as many pairs as latents keep a dense precision from overfitting its draws.
@@ -170,6 +172,7 @@ class Conditionals:
         )
         self._num_hessian_draws = min(wanted, 2 ** int(np.log2(max(_PRODUCTS / colours, 2))))
         self._num_draws = enough if self._uses_stein else max(LANES, 4 * self._num_hessian_draws)
+        return self._num_hessian_draws > before
 
     def fit(self, hyper: np.ndarray, start: Conditional, max_iterations: int = 8) -> Conditional:
         """Its ELBO is -inf if nothing finite was found."""
@@ -211,9 +214,24 @@ class Conditionals:
                     if not further.elbo > new.elbo:
                         break
                     new = further
-                if new.elbo > floor:
+                if new.elbo + new.shortfall > floor and (new := self._centred(new)).elbo > floor:
                     return new
         return now
+
+    def _centred(self, at: Conditional) -> Conditional:
+        """After Newton steps on the mean alone, which a new precision has left behind.
+
+        In a non-centred model, the least error there swamps the hyperparameters' gradient.
+        """
+        is_needed = len(self.hyper) and not (self._uses_stein or self.form.cut)
+        for _ in range(_CENTRINGS if is_needed else 0):
+            if not at.shortfall > _CENTRED:
+                break
+            nearer = self._evaluate(at, mean=at.mean + at.precision.solve(at.grad))
+            if not (nearer.shortfall < at.shortfall and nearer.elbo > at.elbo - _SMALL_GAIN):
+                break
+            at = nearer
+        return at
 
     def anneal(self, at: Conditional) -> Conditional:
         """Small steps on fresh draws, where the density is so odd that fixed ones mislead."""

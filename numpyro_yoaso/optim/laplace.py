@@ -66,6 +66,7 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
     inner.reset()
     at = _settle(inner, at, 3, len(inner.rest))
     inner.calibrate(at)
+    roughness = at.roughness
     near = _UNSETTLED + _UNSETTLED_A_LATENT * len(inner.rest)
     at = _settle(inner, at, _FIRST_ITERATIONS, near)
     if not np.isfinite(at.elbo):
@@ -82,6 +83,9 @@ def find_mode(inner: Conditionals, point: np.ndarray, known: list[Mode]) -> Mode
             return same[0]
         if not size:
             break
+        # The first Gaussian may have been too narrow to show how rough the density is.
+        if at.roughness > 2 * roughness and inner.calibrate(at):
+            at, roughness = inner.fit(at.hyper, at), at.roughness
         axes = _curvature_axes(inner, at, np.nan_to_num(axes, nan=0.5))
         at, gain = _line_search(inner, at, axes @ (axes.T @ at.hyper_grad))
         if gain < 0.3:
