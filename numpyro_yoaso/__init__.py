@@ -20,8 +20,9 @@ from numpyro_yoaso.distributions import (
 )
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.kernels import QMCSVI, YOASOVI, JamesSteinSVI
-from numpyro_yoaso.objectives import QMC_ELBO, Score_ELBO
 from numpyro_yoaso.registration import register
+from numpyro_yoaso.svi.qmc_elbo import QMC_ELBO
+from numpyro_yoaso.svi.score_elbo import Score_ELBO
 
 __all__ = [
     "QMCSVI",

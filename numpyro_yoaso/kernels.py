@@ -12,24 +12,24 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import SGD, Minimize
 from tqdm import tqdm
 
-from numpyro_yoaso.assembly import transported
-from numpyro_yoaso.assembly.general import Assembly, Setup
-from numpyro_yoaso.assembly.initialize import initialize
-from numpyro_yoaso.assembly.parts import Parts, with_cause
-from numpyro_yoaso.assembly.transported import TransportAssembly, TransportSetup
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.errors import Interrupted, warn_about
 from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.core.staging import Compiler
-from numpyro_yoaso.core.state import State
-from numpyro_yoaso.fitting.loop import Loop, NoProgress, scan_steps
-from numpyro_yoaso.fitting.plan import Plan
-from numpyro_yoaso.fitting.search import INTERRUPTED, UNTESTED, Goal, Outcome
-from numpyro_yoaso.fitting.settings import Settings
+from numpyro_yoaso.density.arguments import adapt_arguments, array_shapes, model_call
+from numpyro_yoaso.density.slips import check_model
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes, model_call
-from numpyro_yoaso.model.slips import check_model
+from numpyro_yoaso.svi import mapped as transported
+from numpyro_yoaso.svi.convergence import INTERRUPTED, UNTESTED, Goal, Outcome
+from numpyro_yoaso.svi.general import Assembly, Setup
+from numpyro_yoaso.svi.initialize import initialize
+from numpyro_yoaso.svi.loop import Loop, NoProgress, scan_steps
+from numpyro_yoaso.svi.mapped import TransportAssembly, TransportSetup
+from numpyro_yoaso.svi.parts import Parts, with_cause
+from numpyro_yoaso.svi.plan import Plan
+from numpyro_yoaso.svi.settings import Settings
+from numpyro_yoaso.svi.state import State
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
 

@@ -4,7 +4,7 @@ import numpyro.distributions
 import numpyro.infer
 import numpyro.infer.autoguide
 
-from numpyro_yoaso import distributions, guides, kernels, objectives
+from numpyro_yoaso import distributions, guides, kernels, svi
 
 
 def register() -> None:
@@ -13,7 +13,7 @@ def register() -> None:
     for source, target in (
         (distributions, numpyro.distributions),
         (kernels, numpyro.infer),
-        (objectives, numpyro.infer),
+        (svi, numpyro.infer),
         (guides, numpyro.infer.autoguide),
     ):
         for name in source.__all__:

@@ -13,6 +13,7 @@ from scipy.special import softmax
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.errors import GOOD_ERRORS, Comparison, SiteReport
+from numpyro_yoaso.analysis.fitted import Fitted
 from numpyro_yoaso.analysis.importance import (
     DRAWS_PER_REPEAT,
     WeightedDraws,
@@ -21,12 +22,11 @@ from numpyro_yoaso.analysis.importance import (
     khat_threshold,
 )
 from numpyro_yoaso.analysis.report import GOOD_KL, ROUGH_KL, Diagnosis
+from numpyro_yoaso.analysis.roles import Roles
+from numpyro_yoaso.chains.hamiltonian import LEAST_GRADIENTS, MOST_DIVERGENT, Chains
+from numpyro_yoaso.chains.target import NotRefinable, Target
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.results import Result
-from numpyro_yoaso.posterior.chains import LEAST_GRADIENTS, MOST_DIVERGENT, Chains
-from numpyro_yoaso.posterior.fitted import Fitted
-from numpyro_yoaso.posterior.roles import Roles
-from numpyro_yoaso.posterior.target import NotRefinable, Target
 
 # The chains' budget: gradients, and gradients times the values that each touches.
 MOST_GRADIENTS, MOST_WORK = 1_000_000, 4e9

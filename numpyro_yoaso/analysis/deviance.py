@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from numpyro_yoaso.analysis.importance import WeightedDraws
-from numpyro_yoaso.posterior.roles import Roles
+from numpyro_yoaso.analysis.roles import Roles
 
 
 def _summed(roles: Roles) -> set[str]:

@@ -8,12 +8,12 @@ from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.assessment import assess
+from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
 from numpyro_yoaso.analysis.deviance import dic
+from numpyro_yoaso.analysis.fitted import restore
 from numpyro_yoaso.analysis.report import Diagnosis
+from numpyro_yoaso.analysis.roles import find_roles
 from numpyro_yoaso.core.options import check_count
-from numpyro_yoaso.posterior.checks import as_key, takes_a_fit
-from numpyro_yoaso.posterior.fitted import restore
-from numpyro_yoaso.posterior.roles import find_roles
 
 
 @takes_a_fit

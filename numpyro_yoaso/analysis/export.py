@@ -12,22 +12,22 @@ from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.assessment import assess
+from numpyro_yoaso.analysis.batches import SEED, Batched, check_memory, collect, keys_of, seeds
+from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
+from numpyro_yoaso.analysis.draw import Draw, replicated_data, trace_prior, variable_values
+from numpyro_yoaso.analysis.factors import Factors, refuse_unclear
+from numpyro_yoaso.analysis.fitted import restore
 from numpyro_yoaso.analysis.importance import WeightedDraws, resample_indices
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, with_sample_coords
 from numpyro_yoaso.analysis.report import Diagnosis
+from numpyro_yoaso.analysis.roles import find_roles
 from numpyro_yoaso.analysis.saved import params_dataset
+from numpyro_yoaso.chains.hamiltonian import Chains
 from numpyro_yoaso.core.compat import arviz_container
-from numpyro_yoaso.core.density import LANES
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.options import check_count, check_flags
 from numpyro_yoaso.core.results import Result
-from numpyro_yoaso.posterior.batches import SEED, Batched, check_memory, collect, keys_of, seeds
-from numpyro_yoaso.posterior.chains import Chains
-from numpyro_yoaso.posterior.checks import as_key, takes_a_fit
-from numpyro_yoaso.posterior.draw import Draw, replicated_data, trace_prior, variable_values
-from numpyro_yoaso.posterior.factors import Factors, refuse_unclear
-from numpyro_yoaso.posterior.fitted import restore
-from numpyro_yoaso.posterior.roles import find_roles
+from numpyro_yoaso.laplace.probe import LANES
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
+from numpyro_yoaso.analysis.batches import SEED, Batched, seeds
+from numpyro_yoaso.analysis.draw import Draw
+from numpyro_yoaso.analysis.fitted import Fitted
+from numpyro_yoaso.analysis.roles import Roles
 from numpyro_yoaso.core.chunks import block_sums, total
 from numpyro_yoaso.core.compat import pareto_khat, pareto_smooth
-from numpyro_yoaso.posterior.batches import SEED, Batched, seeds
-from numpyro_yoaso.posterior.draw import Draw
-from numpyro_yoaso.posterior.fitted import Fitted
-from numpyro_yoaso.posterior.roles import Roles
 
 DRAWS_PER_REPEAT = 2000
 _TRACKED = 256

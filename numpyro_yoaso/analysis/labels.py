@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_yoaso.posterior.sites import Observation, Variable
+from numpyro_yoaso.analysis.sites import Observation, Variable
 
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ stacks chain and draw into "sample".

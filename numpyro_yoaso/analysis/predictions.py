@@ -9,19 +9,19 @@ import numpy as np
 from numpyro import handlers
 from tqdm import tqdm
 
+from numpyro_yoaso.analysis import sites
+from numpyro_yoaso.analysis.batches import SEED, Batched, check_memory, collect, seeds
+from numpyro_yoaso.analysis.checks import as_key
+from numpyro_yoaso.analysis.factors import Factors, is_factor
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, storable
+from numpyro_yoaso.analysis.prediction import Prediction
 from numpyro_yoaso.analysis.saved import params_from
 from numpyro_yoaso.core.compat import arviz_container, arviz_groups
 from numpyro_yoaso.core.options import check_no_collision
 from numpyro_yoaso.core.staging import Compiler, shapes_of, stage
-from numpyro_yoaso.model.arguments import adapt_arguments, model_call
-from numpyro_yoaso.model.runs import ModelRun
-from numpyro_yoaso.model.slips import check_model
-from numpyro_yoaso.posterior import sites
-from numpyro_yoaso.posterior.batches import SEED, Batched, check_memory, collect, seeds
-from numpyro_yoaso.posterior.checks import as_key
-from numpyro_yoaso.posterior.factors import Factors, is_factor
-from numpyro_yoaso.posterior.prediction import Prediction
+from numpyro_yoaso.density.arguments import adapt_arguments, model_call
+from numpyro_yoaso.density.runs import ModelRun
+from numpyro_yoaso.density.slips import check_model
 
 _DENSITIES = "predictions_log_likelihood"
 _HOW_TO_ASK_FOR_LESS = (

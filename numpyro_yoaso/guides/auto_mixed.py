@@ -20,14 +20,14 @@ from scipy.stats import qmc
 from numpyro_yoaso.core.chunks import VALUES_IN_A_CHUNK, chunk_size_for, map_in_chunks
 from numpyro_yoaso.core.compat import active_handlers, is_transforming
 from numpyro_yoaso.core.options import check_positive
+from numpyro_yoaso.density.arguments import adapt_arguments, array_shapes
+from numpyro_yoaso.density.description import describe
+from numpyro_yoaso.density.enumeration import Group
+from numpyro_yoaso.density.runs import ModelRun
+from numpyro_yoaso.density.sites import use_rows
 from numpyro_yoaso.guides.gaussian import AUXILIARY, Gaussian, split
 from numpyro_yoaso.guides.reading import Reading
-from numpyro_yoaso.guides.structure import Group
 from numpyro_yoaso.guides.transported import NoiseTransform, Transported
-from numpyro_yoaso.model.arguments import adapt_arguments, array_shapes
-from numpyro_yoaso.model.description import describe
-from numpyro_yoaso.model.runs import ModelRun
-from numpyro_yoaso.model.sites import use_rows
 
 _QUANTILE_DRAWS = 8192, 512  # at most, and at least
 

@@ -12,12 +12,12 @@ from jax.lax import stop_gradient
 from numpyro import handlers
 from numpyro.distributions.util import sum_rightmost
 
-from numpyro_yoaso.core import markov
 from numpyro_yoaso.core.chunks import map_in_chunks
-from numpyro_yoaso.guides.categories import DiscreteSite
+from numpyro_yoaso.density import markov
+from numpyro_yoaso.density.categories import DiscreteSite
+from numpyro_yoaso.density.enumeration import Densities, Group
+from numpyro_yoaso.density.sites import batch_shape, effective_mask, scaled
 from numpyro_yoaso.guides.gaussian import AUXILIARY
-from numpyro_yoaso.guides.structure import Densities, Group
-from numpyro_yoaso.model.sites import batch_shape, effective_mask, scaled
 
 MAX_FLIPS = 512  # model runs a draw, for one site that is not summed exactly
 _IMPOSSIBLE = 1e3  # nats

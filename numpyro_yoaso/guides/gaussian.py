@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.util import periodic_repeat
 
-from numpyro_yoaso.model.description import Site
+from numpyro_yoaso.density.description import Site
 
 AUXILIARY = {"is_auxiliary": True}
 

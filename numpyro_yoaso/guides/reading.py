@@ -14,13 +14,13 @@ from numpyro.distributions.util import sum_rightmost
 from numpyro.infer import init_to_uniform
 
 from numpyro_yoaso.core.chunks import chunk_size_for
-from numpyro_yoaso.guides.categories import DiscreteSite, discrete_sites
+from numpyro_yoaso.density.categories import DiscreteSite, discrete_sites
+from numpyro_yoaso.density.description import Description
+from numpyro_yoaso.density.enumeration import Group, find_groups
+from numpyro_yoaso.density.runs import ModelRun
+from numpyro_yoaso.density.sites import effective_mask, log_prob, sample_sites, scaled
 from numpyro_yoaso.guides.discrete import MAX_FLIPS, DiscreteDraw
 from numpyro_yoaso.guides.gaussian import Gaussian, split, within_plates
-from numpyro_yoaso.guides.structure import Group, find_groups
-from numpyro_yoaso.model.description import Description
-from numpyro_yoaso.model.runs import ModelRun
-from numpyro_yoaso.model.sites import effective_mask, log_prob, sample_sites, scaled
 
 
 def turned(angle: Any, by: Any) -> jax.Array:

@@ -19,11 +19,11 @@ from numpyro.infer.autoguide import (
 )
 
 from numpyro_yoaso.core.compat import latent_unpacker
-from numpyro_yoaso.core.geometry import FullRank, Geometry, Scale
 from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.density.runs import init_near_zero
 from numpyro_yoaso.guides.auto_mixed import AutoMixed
 from numpyro_yoaso.guides.gaussian import Block, numbered
-from numpyro_yoaso.model.runs import init_near_zero
+from numpyro_yoaso.svi.geometry import FullRank, Geometry, Scale
 
 
 def parts_of(guide: Any) -> Iterator[AutoGuide]:

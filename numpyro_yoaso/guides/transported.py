@@ -8,8 +8,8 @@ import numpyro
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_yoaso.core.transport import Transport, skewed
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
+from numpyro_yoaso.laplace.transport import Transport, skewed
 
 _FIELDS = (*Affine._fields, *Transport._fields, "skews")
 

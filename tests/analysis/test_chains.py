@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.analysis import assessment
-from numpyro_yoaso.posterior.chains import Chains
+from numpyro_yoaso.chains.hamiltonian import Chains
 from tests.analysis.cases import KEY, Y, fit_by_hand, location_guide, location_model
 
 COVARIANCE = np.array([[1.0, 0.9], [0.9, 1.0]])

@@ -9,10 +9,10 @@ from numpyro.infer.autoguide import AutoDelta, AutoNormal
 from scipy import stats
 
 from numpyro_yoaso.analysis import diagnose
+from numpyro_yoaso.analysis.fitted import restore
 from numpyro_yoaso.analysis.importance import WeightedDraws, estimate_khat
+from numpyro_yoaso.analysis.roles import find_roles
 from numpyro_yoaso.core.chunks import VALUES_IN_A_CHUNK
-from numpyro_yoaso.posterior.fitted import restore
-from numpyro_yoaso.posterior.roles import find_roles
 from tests.analysis.cases import (
     KEY,
     LOG_EVIDENCE,

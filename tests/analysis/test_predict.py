@@ -15,7 +15,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.posterior import batches
+from numpyro_yoaso.analysis import batches
 from tests.analysis.cases import KEY, Y, draws, fit_by_hand, location_guide
 
 

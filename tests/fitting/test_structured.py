@@ -20,7 +20,7 @@ from pytest import approx
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.optim import precision
+from numpyro_yoaso.laplace import precision
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit
 

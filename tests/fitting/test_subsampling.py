@@ -9,9 +9,9 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.assembly import transported
-from numpyro_yoaso.core.sweep import Plate, Sweep
-from numpyro_yoaso.fitting import plan
+from numpyro_yoaso.svi import mapped as transported
+from numpyro_yoaso.svi import plan
+from numpyro_yoaso.svi.sweep import Plate, Sweep
 from tests.fitting.cases import fit
 
 

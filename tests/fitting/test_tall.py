@@ -12,9 +12,9 @@ from scipy.stats import norm
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.analysis import assessment
-from numpyro_yoaso.core import density
 from numpyro_yoaso.core.staging import Compiler
-from numpyro_yoaso.fitting import plan
+from numpyro_yoaso.laplace import probe as density
+from numpyro_yoaso.svi import plan
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit, try_fit
 

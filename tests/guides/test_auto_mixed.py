@@ -14,7 +14,8 @@ from numpyro.optim import Adam
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.guides import discrete, structure
+from numpyro_yoaso.density import enumeration as structure
+from numpyro_yoaso.guides import discrete
 from tests.cases import KEY, assert_posterior
 
 pytestmark = pytest.mark.filterwarnings("error::numpyro_yoaso.ConvergenceWarning")

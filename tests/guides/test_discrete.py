@@ -14,7 +14,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.model.dependence import Rows, follow_rows
+from numpyro_yoaso.density.dependence import Rows, follow_rows
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit
 

@@ -10,7 +10,7 @@ from numpyro.infer.autoguide import AutoNormal
 from numpyro.optim import SGD, Adam
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.fitting.loop import Loop
+from numpyro_yoaso.svi.loop import Loop
 from tests.cases import KEY, Y, assert_fitted, assert_same, guide, model, prior
 
 WITH_NAN = np.where(np.arange(24)[:, None] == 3, np.nan, Y)

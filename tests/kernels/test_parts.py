@@ -11,7 +11,7 @@ from numpyro.infer.autoguide import AutoNormal
 from numpyro.optim import SGD, Adam
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.optim.averaging import Trend
+from numpyro_yoaso.svi.averaging import Trend
 from tests.cases import KEY, Y, assert_fitted, assert_posterior, guide, model
 
 

@@ -13,7 +13,7 @@ from numpyro.optim import Adam
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.core import keys
-from numpyro_yoaso.objectives.path_derivative import path_derivative
+from numpyro_yoaso.svi.path_derivative import path_derivative
 from tests.cases import KEY, Y, assert_fitted
 from tests.cases import guide as normal_guide
 from tests.cases import model as normal_model

@@ -1,1 +1,0 @@
-"""Puts the parts together for one call of a kernel. Only `kernels` imports it."""

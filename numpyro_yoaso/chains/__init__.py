@@ -1,0 +1,1 @@
+"""Hamiltonian chains on a density, seen through a map."""

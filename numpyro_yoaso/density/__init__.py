@@ -1,0 +1,1 @@
+"""The only reader of a model: its traced density, and the checks on its data."""

@@ -1,1 +1,0 @@
-"""From a step to a fit: the plan, the loop, starts and stopping."""

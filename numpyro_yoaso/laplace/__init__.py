@@ -1,0 +1,1 @@
+"""From a density to a map: starts, modes, sparse precisions and the transport map."""

@@ -1,1 +1,0 @@
-"""The only reader of a model: its arguments, sites, density and faults."""

@@ -1,1 +1,0 @@
-"""The step and its parts. Nothing here knows of NumPyro."""

@@ -1,1 +1,0 @@
-"""What follows from a fit: draws, chains and predictions."""

@@ -1,0 +1,273 @@
+"""`fit`'s outer loop: step, test, and say how it ended."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_yoaso.svi.geometry import Geometry
+from numpyro_yoaso.svi.loop import Loop, NoProgress
+from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Factor
+from numpyro_yoaso.svi.state import State
+from numpyro_yoaso.svi.stopping import Estimator, Gap
+
+_FIRST_TEST = 400
+_GROWTH = 1.5
+_CORRECTIONS = 8
+_LEVEL_GAIN = 1.0  # nats, however many latents there are
+_MOST_IMPOSSIBLE = 0.05
+_SHORT_RUN, _LONG_RUN = 2000, 10_000
+
+
+class Outcome(NamedTuple):
+    converged: bool | None
+    status: str
+    gap: float | None
+    rivals: tuple[str, ...] = ()  # the sites in which a mode of comparable mass differs
+
+
+_RUNAWAY = Outcome(
+    False,
+    "diverged: the parameters grow without bound, so the posterior is probably improper. Give "
+    "every latent a proper prior, and check for separable or collinear data.",
+    None,
+)
+
+
+CONVERGED = Outcome(True, "converged", None)
+UNTESTED = Outcome(
+    None, "not tested: run takes a fixed number of steps. fit tests convergence.", None
+)
+INTERRUPTED = Outcome(False, "interrupted: go on with init_state=result.state.", None)
+
+
+class Goal(NamedTuple):
+    """When `fit` stops."""
+
+    max_steps: int
+    tolerance: float
+    patience: int | None  # the published rule's
+    params: Callable[[State], dict]  # the constrained parameters
+
+
+def test_times(taken: int, max_steps: int, steps: int = _FIRST_TEST) -> Iterator[int]:
+    """The step counts at which to test, for a state that has `taken` steps behind it."""
+    while steps < max_steps:
+        yield steps
+        steps = round((taken + steps) * _GROWTH) - taken
+    yield max_steps
+
+
+class _Aim(NamedTuple):
+    """How small the estimated gap must be. It can miss slow directions, less so in a long run."""
+
+    total: float
+    bound: float
+    apart_from_scales: float
+    not_scales: np.ndarray
+
+    @classmethod
+    def after(cls, steps: int, is_last: bool, tolerance: float, geometry: Geometry) -> "_Aim":
+        if is_last or steps >= _LONG_RUN:
+            total = strict = 0.6 * tolerance
+        elif steps >= _SHORT_RUN + 100 * sum(geometry.full_rank_sizes):
+            total = strict = 0.3 * tolerance
+        else:
+            # Within the tolerance one mean can still be 0.4 sd off, and steps are cheap as yet.
+            total = 0.2 * tolerance
+            entries = 0.9 * geometry.num_marginal_parameters + 0.1 * geometry.layout.size
+            strict = min(0.15 * tolerance, 0.0003 * entries)
+        scales = np.isin(geometry.layout.names, [scale.name for scale in geometry.scales])
+        not_scales = np.repeat(~scales, geometry.layout.sizes)
+        return cls(total, min(2 * total, tolerance), strict, not_scales)
+
+    def is_met_by(self, gap: Gap) -> bool:
+        is_near = gap.estimate <= self.total and gap.bound <= self.bound
+        return is_near and gap.part(self.not_scales) <= self.apart_from_scales
+
+
+def _correct(
+    estimator: Estimator, x: Any, factor: Factor, gap: Gap, aim: _Aim, num_draws: int
+) -> tuple[Any, Gap]:
+    """Newton steps on the test's gradient, while fresh draws confirm that each halves the gap.
+
+    Mirrored draws and sweeps of the rows cancel noise that would take many steps to average away.
+    """
+    most_draws = 4 * num_draws if estimator.fixed.sweep.length > 1 else num_draws
+    for _ in range(_CORRECTIONS):
+        if aim.is_met_by(gap) or not np.isfinite(gap.estimate):
+            break
+        expected, nearer = estimator.newton_step(x, factor, gap)
+        if expected > max(aim.total, gap.estimate / 2):
+            break
+        if expected > aim.apart_from_scales and gap.estimate < 10 * expected:
+            num_draws = min(2 * num_draws, most_draws)  # or noise would limit the next step
+        found = estimator.gap(nearer, factor, num_draws)
+        is_better = aim.is_met_by(found) or found.estimate < gap.estimate / 2
+        # A smaller gradient alone could be that of a plateau.
+        if not (is_better and estimator.difference(x, nearer, num_draws // 8) > -aim.total):
+            break
+        x, gap = nearer, found
+    return x, gap
+
+
+def out_of_steps(max_steps: int, gap: float, tolerance: float) -> Outcome:
+    status = (
+        f"not converged: after max_steps={max_steps} the gap is about {gap:.2g} nats, and not "
+        f"surely within the tolerance of {tolerance:.2g}. Go on with init_state=result.state, or "
+        "raise max_steps."
+    )
+    return Outcome(False, status, gap)
+
+
+def impossible_draws(loop: Loop, draws_in_a_step: int = 1) -> Outcome | None:
+    """The outcome, if the guide has come to rest with much of its mass where the model has none."""
+    skipped = np.concatenate(loop.progress.records)[loop.progress.num_steps // 2 :, -1]
+    share = 1 - (1 - skipped.mean()) ** (1 / draws_in_a_step)
+    if share <= _MOST_IMPOSSIBLE:
+        return None
+    status = (
+        f"not converged: about {share:.0%} of the guide's draws are impossible under the model. If "
+        "the data bound a latent, as Uniform(0, theta) does, give its prior that bound too."
+    )
+    return Outcome(False, status, None)
+
+
+@dataclasses.dataclass
+class _Drift:
+    """Tells whether mutable state, such as a running mean, is still on its way."""
+
+    history: list[tuple[int, list]] = dataclasses.field(default_factory=list)
+
+    def goes_on(self, state: State) -> bool:
+        arrays = jax.tree.leaves(state.mutable_state)
+        floats = [
+            np.asarray(a, float) for a in arrays if jax.dtypes.issubdtype(a.dtype, np.floating)
+        ]
+        self.history.append((int(state.step), floats))
+        if len(self.history) < 3:
+            return bool(floats)
+        (t0, first), (t1, second), (t2, third) = self.history[-3:]
+        for a, b, c in zip(first, second, third, strict=True):
+            before, now = np.ravel(b - a) / max(t1 - t0, 1), np.ravel(c - b) / max(t2 - t1, 1)
+            # Noise turns back, and a counter does not slow down.
+            is_slowing = before @ now > 0 and now @ now < 0.98 * (before @ before)
+            if is_slowing and np.abs(c - b).max() > 1e-3 * np.abs(c).max():
+                return True
+        return False
+
+
+def _has_run_away(loop: Loop, goal: Goal) -> bool:
+    leaves = jax.device_get(jax.tree.leaves(goal.params(loop.state)))
+    return not all((np.abs(leaf) < MAX_SCALE / 10).all() for leaf in leaves)
+
+
+def _jump(state: State, x: jax.Array) -> State:
+    """A self-tuned `state`, moved to a better point with what it has learned."""
+    tuner = state.optim_state
+    tuner = tuner._replace(position=x, settled=tuner.settled / 2, clock=tuner.clock / 2)
+    return state._replace(optim_state=tuner, anchor=x, average=x)
+
+
+def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome:
+    loop, geometry = estimator.loop, estimator.fixed.preconditioner.geometry
+    max_steps, tolerance, patience, *_ = goal
+    x, drift = np.asarray(loop.state.average), _Drift()
+    drift.goes_on(loop.state)
+    for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
+        try:
+            is_patient = loop.advance_to(steps, patience)
+        except NoProgress:
+            if _has_run_away(loop, goal):
+                return _RUNAWAY
+            raise
+        if _has_run_away(loop, goal):
+            return _RUNAWAY
+        if steps >= _LONG_RUN and (impossible := impossible_draws(loop)):
+            return impossible
+        earlier = x
+        x, tuner = jax.device_get((loop.state.average, loop.state.optim_state))
+        is_last = steps == max_steps or not is_patient
+        taken = int(tuner.steps)
+        aim = _Aim.after(taken, is_last, tolerance, geometry)
+        # The error of an average of so few noisy steps would fail the test.
+        is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim.total and taken < _LONG_RUN
+        is_drifting = drift.goes_on(loop.state)
+        if estimator.fixed.preconditioner.has_diagonal_part and geometry.locations:
+            gain, better = estimator.gain_in_levels(x)
+            if gain > _LEVEL_GAIN:
+                loop.place(loop.call(_jump, loop.state, x := better))
+            if gain > max(_LEVEL_GAIN, aim.total):
+                estimate = gain
+                continue
+        if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
+            continue
+        loop.announce("testing convergence")
+        num_draws = estimator.draws_for_a_test(taken)
+        gap = estimator.gap(x, tuner.factor, num_draws)
+        if loop.step.average and patience is None:
+            x, gap = _correct(estimator, x, tuner.factor, gap, aim, num_draws)
+            loop.place(loop.state._replace(average=jax.device_put(x)))
+        estimate, is_close = gap.estimate, aim.is_met_by(gap)
+        if is_close:
+            gain, better = (
+                estimator.hidden_gain(x, tuner.factor, gap, num_draws // 4)
+                if is_smooth
+                else estimator.gain_ahead(x, earlier, num_draws // 4)
+            )
+            estimate, is_close = max(estimate, gain), not gain > max(aim.total, tolerance / 4)
+            if not is_close and not is_last:
+                loop.place(loop.call(_jump, loop.state, better))
+        if is_close and not is_drifting:
+            return impossible_draws(loop) or CONVERGED._replace(gap=estimate)
+        if not is_patient:
+            return out_of_patience(estimate)
+    return impossible_draws(loop) or out_of_steps(max_steps, estimate, tolerance)
+
+
+def out_of_patience(gap: float) -> Outcome:
+    status = (
+        f"not converged: the published rule ran out of patience about {gap:.2g} nats short. "
+        'Use the default, acceptance="paired".'
+    )
+    return Outcome(False, status, gap)
+
+
+def fit_with_optimizer(
+    estimator: Estimator, reference_fit: Callable[[State, Goal], tuple[Any, Outcome]], goal: Goal
+) -> Outcome:
+    """Once the user's optimizer stalls, measure its gap to a self-tuned fit from that point."""
+    loop = estimator.loop
+    max_steps, tolerance, patience, *_ = goal
+    before, optimum, is_optimum, drift = loop.state.average, None, False, _Drift()
+    drift.goes_on(loop.state)
+    for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
+        is_patient = loop.advance_to(steps, patience)
+        if _has_run_away(loop, goal):
+            return _RUNAWAY
+        x, num_draws = loop.state.average, max(256, steps // 8)
+        gap = estimator.difference(before, x, num_draws)
+        before = x
+        is_drifting = drift.goes_on(loop.state)
+        if (gap > tolerance or is_drifting) and is_patient and steps < max_steps:
+            continue
+        if is_optimum:
+            gap = estimator.difference(x, optimum, num_draws)
+        # Beating the optimum means that the optimizer has found another.
+        if not is_optimum or gap < -tolerance:
+            limit = max(steps, 10 * _FIRST_TEST)
+            strict = goal._replace(max_steps=limit, tolerance=tolerance / 2, patience=None)
+            optimum, outcome = reference_fit(loop.state, strict)
+            if outcome is _RUNAWAY:
+                return outcome
+            is_optimum, gap = bool(outcome.converged), estimator.difference(x, optimum, num_draws)
+        if is_optimum and gap <= tolerance / 2 and not is_drifting:
+            return impossible_draws(loop) or CONVERGED._replace(gap=max(gap, 0.0))
+        if not is_patient:
+            return out_of_patience(gap)
+    outcome = out_of_steps(max_steps, max(gap, 0.0), tolerance)
+    return outcome._replace(
+        status=f"{outcome.status} Or leave out optim, and the kernel tunes itself."
+    )

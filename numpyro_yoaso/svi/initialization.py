@@ -1,0 +1,148 @@
+"""What one run of the model and the guide tells a kernel, and the combinations that it refuses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro import handlers
+from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
+from numpyro.optim import SGD
+
+from numpyro_yoaso.density.sites import (
+    is_discrete_latent,
+    is_latent,
+    sample_sites,
+    subsampled_plates,
+)
+from numpyro_yoaso.svi.score_elbo import Score_ELBO
+from numpyro_yoaso.svi.sweep import Plate
+
+_SCORE_PARTICLES = 8
+
+
+@dataclasses.dataclass
+class Initialization:
+    model_trace: dict
+    guide_trace: dict
+    params: dict[str, Any]  # unconstrained
+    constrain_fn: Any
+    mutable_state: Any
+    rng_key: jax.Array
+
+    @classmethod
+    def run(
+        cls,
+        model: Callable,
+        guide: Callable,
+        loss: Any,
+        rng_key: jax.Array,
+        init_params: Any,
+        args: tuple,
+        kwargs: dict,
+    ) -> "Initialization":
+        """NumPyro's own initialization, with the traces kept."""
+        # `check` replaces NumPyro's warning about discrete sites with an error.
+        lenient = copy.copy(loss or Trace_ELBO())
+        lenient.can_infer_discrete = True
+        traced = [_Recorded(model), _Recorded(guide)]
+        svi = SVI(*traced, SGD(0.0), lenient)
+        state = svi.init(rng_key, *args, init_params=init_params, **kwargs)
+        params = svi.optim.get_params(state.optim_state)
+        traces = traced[0].sites, traced[1].sites
+        return cls(*traces, params, svi.constrain_fn, state.mutable_state, state.rng_key)
+
+    @property
+    def transforms(self) -> dict[str, Any]:
+        return self.constrain_fn.args[0]
+
+    def _undifferentiable_sites(self) -> list[str]:
+        return [
+            n
+            for n, s in self.guide_trace.items()
+            if is_discrete_latent(s) and not s["fn"].has_rsample
+        ]
+
+    def _unguided_sites(self) -> list[str]:
+        return [
+            n
+            for n, s in self.model_trace.items()
+            if is_discrete_latent(s) and n not in self.guide_trace
+        ]
+
+    def _enumerates(self) -> bool:
+        sites = sample_sites(self.model_trace) + sample_sites(self.guide_trace)
+        return any(is_latent(site) and site["infer"].get("enumerate") for site in sites)
+
+    def default_loss(self) -> Any:
+        if self._enumerates() and (self._unguided_sites() or self._undifferentiable_sites()):
+            return TraceEnum_ELBO()
+        if self._undifferentiable_sites():
+            return Score_ELBO(_SCORE_PARTICLES, pathwise=True)
+        return Trace_ELBO()
+
+    def check(self, loss: Any) -> None:
+        name = type(loss).__name__
+        if not getattr(loss, "can_infer_discrete", False):
+            if sites := self._undifferentiable_sites():
+                raise ValueError(
+                    f"{name} cannot differentiate the guide's discrete sites {sites}. Leave out "
+                    "loss, or use Score_ELBO, TraceGraph_ELBO or a straight-through distribution."
+                )
+            if sites := self._unguided_sites():
+                raise ValueError(
+                    f"The guide leaves out the discrete sites {sites}, and {name} cannot sum over "
+                    "them. If they are data, pass the data. Otherwise leave out the guide, or mark "
+                    "them with infer={'enumerate': 'parallel'} and use TraceEnum_ELBO."
+                )
+        with_state = getattr(type(loss), "loss_with_mutable_state", ELBO.loss_with_mutable_state)
+        if jax.tree.leaves(self.mutable_state) and with_state is ELBO.loss_with_mutable_state:
+            raise ValueError(
+                f"{name} cannot carry the mutable sites {list(self.mutable_state)}. Use "
+                "Trace_ELBO, TraceMeanField_ELBO, QMC_ELBO or Score_ELBO."
+            )
+        for site, value in self.params.items():
+            if not all(jnp.issubdtype(v.dtype, jnp.floating) for v in jax.tree.leaves(value)):
+                raise TypeError(
+                    f"Parameter {site!r} has no gradient, as it is not a float. Write 1.0 for 1."
+                )
+
+    def is_smooth(self, loss: Any) -> bool:
+        """Whether the gradient on a fixed draw is that of the loss on that draw."""
+        sites = [site for site in self.guide_trace.values() if is_latent(site)]
+        if isinstance(loss, Score_ELBO) and any(map(loss.is_scored, sites)):
+            return False
+        if isinstance(loss, TraceEnum_ELBO):
+            sites = [site for site in sites if not site["infer"].get("enumerate")]
+        is_scored = getattr(loss, "can_infer_discrete", False)
+        return not any(
+            is_discrete_latent(s) or (is_scored and not s["fn"].has_rsample) for s in sites
+        )
+
+    @property
+    def subsampled(self) -> dict[str, int]:
+        return subsampled_plates(self.model_trace) | subsampled_plates(self.guide_trace)
+
+    @property
+    def random_plates(self) -> tuple[Plate, ...]:
+        """The subsampled plates, if all of them draw their own rows."""
+        sizes, traces = self.subsampled, (self.model_trace, self.guide_trace)
+        sites = [trace[name] for trace in traces for name in sizes if name in trace]
+        drawn = {s["name"]: len(s["value"]) for s in sites if s["kwargs"]["rng_key"] is not None}
+        if drawn.keys() != sizes.keys():
+            return ()
+        return tuple(Plate(name, size, drawn[name]) for name, size in sizes.items())
+
+
+class _Recorded(handlers.Messenger):
+    """Keeps a function's sites, as they are once every handler has seen them."""
+
+    def __init__(self, fn: Callable) -> None:
+        super().__init__(fn)
+        self.sites: dict[str, dict] = {}
+
+    def postprocess_message(self, msg: dict) -> None:
+        if msg["type"] in ("sample", "plate"):
+            self.sites[msg["name"]] = msg

@@ -1,0 +1,197 @@
+"""How many nats are left to gain, estimated on fresh draws.
+
+It rests on gradients, so a constant in the log density cannot change it.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_yoaso.core.keys import MIRRORED_DRAWS
+from numpyro_yoaso.svi.estimate import Estimate, FixedDraws, Request, estimate
+from numpyro_yoaso.svi.loop import Loop
+from numpyro_yoaso.svi.preconditioner import Factor
+
+GROUPS = 8
+_SEARCH_EVALUATIONS = 60
+_FEW_ENTRIES, _LEVEL_STEP, _LEVEL_ITERATIONS = 24, 0.02, 8
+_DAMPINGS = np.array([1e-7, 1e-5, 1e-4, 1e-3, 1e-2])
+_PASSES_BEFORE_SWEEPS = 4
+
+
+class Gap(NamedTuple):
+    estimate: float
+    error: float
+    gradient: np.ndarray  # whitened
+    noise: np.ndarray  # the variance of each of its entries
+
+    @classmethod
+    def of(cls, gradients: np.ndarray) -> "Gap":
+        """Half the squared length of whitened gradients' mean, without the part that is noise."""
+        products = gradients @ gradients.T / 2
+        np.fill_diagonal(products, 0)
+        jackknife = (products.sum() - 2 * products.sum(0)) / ((GROUPS - 1) * (GROUPS - 2))
+        error = np.sqrt((GROUPS - 1) * jackknife.var())
+        noise = gradients.var(0, ddof=1) / GROUPS
+        return cls(max(float(jackknife.mean()), 0.0), float(error), gradients.mean(0), noise)
+
+    @property
+    def bound(self) -> float:
+        return self.estimate + 2 * self.error
+
+    def part(self, entries: np.ndarray) -> float:
+        """The share of the estimate that lies in these entries."""
+        return float(np.sum((self.gradient**2 - self.noise)[entries])) / 2
+
+
+@dataclasses.dataclass
+class Estimator:
+    """Estimates the loss for the host, on seeds that nothing else uses."""
+
+    loop: Loop
+    fixed: FixedDraws
+    rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        size, block = self.loop.state.anchor.size, len(self.fixed.preconditioner.block)
+        dtype = self.loop.state.anchor.dtype
+        self.zeros = np.zeros(size, dtype)
+        self.identity = Factor(np.eye(block, dtype=dtype), np.ones(size, dtype))
+
+    def new_seed(self) -> np.ndarray:
+        return self.rng.integers(2**32, size=2, dtype=np.uint32)
+
+    def at(
+        self,
+        x: Any,
+        num_draws: int,
+        *,
+        seed: Any = None,
+        factor: Factor | None = None,
+        max_evaluations: int = 1,
+        displacement: Any = None,
+        true_gradient: Any = None,
+    ) -> Estimate:
+        in_a_sweep = 2 * self.fixed.sweep.length
+        unit = in_a_sweep if 2 < in_a_sweep <= num_draws else MIRRORED_DRAWS
+        request = Request(
+            origin=x,
+            factor=factor or self.identity,
+            seed=self.new_seed() if seed is None else seed,
+            num_draws=np.int32(-(-num_draws // unit) * unit),
+            max_evaluations=np.int32(max_evaluations),
+            displacement=self.zeros if displacement is None else displacement,
+            true_gradient=self.zeros
+            if true_gradient is None
+            else true_gradient.astype(self.zeros.dtype),
+            is_corrected=np.bool_(true_gradient is not None),
+        )
+        loop = self.loop
+        found = jax.device_get(loop.call(estimate, self.fixed, request, loop.state.mutable_state))
+        loop.evaluations += int(found.evaluations) * request.num_draws
+        return found
+
+    def gap(self, x: Any, factor: Factor, num_draws: int) -> Gap:
+        groups = [self.at(x, num_draws // GROUPS, factor=factor) for _ in range(GROUPS)]
+        if not all(np.isfinite(group.loss) for group in groups):
+            return Gap(np.inf, np.inf, self.zeros, self.zeros)
+        return Gap.of(np.array([group.whitened_gradient for group in groups], float))
+
+    def draws_for_a_test(self, steps: int) -> int:
+        """More as the run goes on, and whole sweeps of the rows once they are affordable."""
+        sweep = self.fixed.sweep
+        num_draws = max(128, int(steps / 4 / sweep.batches_in_a_draw**0.5))
+        return max(num_draws, 2 * GROUPS * sweep.length) if self.can_sweep(steps) else num_draws
+
+    def can_sweep(self, steps: int) -> bool:
+        sweep = self.fixed.sweep
+        return bool(sweep.plates) and steps >= _PASSES_BEFORE_SWEEPS * sweep.steps_in_a_pass
+
+    def newton_step(self, x: Any, factor: Factor, gap: Gap) -> tuple[float, Any]:
+        """The gap that a Newton step should leave, and where it leads.
+
+        Each parameter's step is shrunk by the share of its gradient that is noise.
+        """
+        sizes = self.fixed.preconditioner.geometry.layout.sizes
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        noise, power = (np.bincount(owner, v, len(sizes)) for v in (gap.noise, gap.gradient**2))
+        weights = np.maximum(1 - noise / (power + 1e-30), 0)
+        step = np.clip(-weights[owner] * gap.gradient, -1, 1).astype(self.zeros.dtype)
+        return weights @ noise / 2, self.at(x, 0, factor=factor, displacement=step).point
+
+    def hidden_gain(self, x: Any, factor: Factor, gap: Gap, num_draws: int) -> tuple[float, Any]:
+        """What can be gained along a Newton step, and the point where.
+
+        The learned curvature can miss a long flat valley, where a small gradient hides a large gap.
+        """
+        step = self.at(
+            x,
+            MIRRORED_DRAWS,
+            factor=factor,
+            max_evaluations=_SEARCH_EVALUATIONS,
+            true_gradient=gap.gradient,
+        ).displacement
+        seed = self.new_seed()
+
+        def along(fraction: float, num_draws: int) -> Estimate:
+            displacement = (fraction * step).astype(step.dtype)
+            return self.at(x, num_draws, seed=seed, factor=factor, displacement=displacement)
+
+        descent = -float(along(0, num_draws).whitened_gradient @ step)
+        if not descent > 0:
+            return 0.0, x
+        ascent = max(float(along(1, num_draws).whitened_gradient @ step), 0)
+        better = along(descent / (descent + ascent), 0).point
+        return self.difference(x, better, num_draws), better
+
+    def gain_ahead(self, x: Any, earlier: Any, num_draws: int) -> tuple[float, Any]:
+        """The same, along the way that the fit has come since `earlier`.
+
+        A diagonal curvature misses a valley in which many parameters must move together.
+        """
+        way, seed = np.asarray(x) - earlier, self.new_seed()
+        here, behind = (self.at(p, num_draws, seed=seed).gradient @ way for p in (x, earlier))
+        if not here > behind:
+            return 0.0, x
+        better = x + np.clip(here / (behind - here), -1, 4) * way
+        return self.difference(x, better, num_draws), better
+
+    def gain_in_levels(self, x: Any) -> tuple[float, Any]:
+        """The same, for a Newton step that shifts whole sites.
+
+        Group effects trade their common level against an intercept, which no diagonal can see.
+        """
+        layout, rows = (geometry := self.fixed.preconditioner.geometry).layout, []
+        for name in geometry.locations:
+            entries = np.flatnonzero(layout.entries({name}))
+            rows += [*entries[:, None]] if len(entries) <= _FEW_ENTRIES else [entries]
+        ways = np.zeros((len(rows), len(x)), self.zeros.dtype)
+        for way, entries in zip(ways, rows, strict=True):
+            way[entries] = _LEVEL_STEP
+        seed, count, better = self.new_seed(), MIRRORED_DRAWS, x
+        for _ in range(_LEVEL_ITERATIONS):
+            start = self.at(better, count, seed=seed)
+            slopes = [ways @ self.at(p, count, seed=seed).gradient for p in better + ways]
+            slope = ways @ start.gradient
+            curvature = np.nan_to_num(slopes - slope, posinf=0, neginf=0).astype(float)
+            values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+            # Levenberg's damping, since differences get the flattest directions wrong.
+            sizes = np.abs(values) + np.abs(values).max() * _DAMPINGS[:, None] + 1e-30
+            points = (better - (slope @ vectors / sizes) @ vectors.T @ ways).astype(ways.dtype)
+            losses = [self.at(p, count, seed=seed).loss for p in points]
+            if not min(losses) < start.loss - 0.5:
+                break
+            better = points[np.argmin(losses)]
+        return 0.0 if better is x else self.difference(x, better, 2 * count), better
+
+    def difference(self, x: Any, better: Any, num_draws: int) -> float:
+        """The loss at `x` less that at `better`, on common draws."""
+        seed = self.new_seed()
+        here, there = (self.at(point, num_draws, seed=seed) for point in (x, better))
+        direct = float(here.loss) - float(there.loss)
+        if abs(direct) > 100 * np.finfo(self.zeros.dtype).eps * abs(here.loss):
+            return direct
+        # Rounding hides the difference, but not the slopes.
+        return float((here.gradient + there.gradient) @ (np.asarray(x) - np.asarray(better))) / 2
