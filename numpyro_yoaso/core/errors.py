@@ -41,6 +41,10 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
         self.state = result.state
 
+    def __reduce__(self) -> tuple[type, tuple[Result], dict[str, Any]]:
+        # An exception is rebuilt from its `args`, which hold only the message.
+        return type(self), (self.result,), vars(self)
+
 
 class ConvergenceWarning(UserWarning):
     """`fit` ended without an accurate answer, or skipped many steps."""
