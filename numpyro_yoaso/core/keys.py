@@ -67,8 +67,14 @@ def _implementation(sequence: str, count: int) -> Any:
 
 
 def seed_of(rng_key: jax.Array) -> jax.Array:
-    """The two seed words of an ordinary key of either kind."""
-    return jax.random.key_data(rng_key)[..., -2:]
+    """Two seed words from an ordinary key, typed or not, however many words it has."""
+    words = jax.random.key_data(rng_key)
+    if words.shape[-1] == 1:
+        return jnp.concatenate([words, points.mix(words)], -1)
+    seed = words[..., -2:]
+    for i in range(words.shape[-1] - 2):
+        seed = points.mix(seed ^ words[..., i, None])
+    return seed
 
 
 def words_of(rng_key: Any) -> list[int]:
@@ -86,7 +92,7 @@ def reseed(seed: jax.Array, number: Any) -> jax.Array:
 def advance(rng_key: jax.Array, number: Any) -> jax.Array:
     """Another ordinary key of the same kind, by a cheap hash."""
     words = jax.random.key_data(rng_key)
-    words = jnp.concatenate([words[:-2], reseed(words[-2:], number)])
+    words = jnp.concatenate([words[:-2], reseed(seed_of(rng_key), number)])[: len(words)]
     if rng_key.dtype == _U32:
         return words
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(rng_key))

@@ -7,7 +7,9 @@ import pytest
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
+import numpyro_yoaso as yo
 from numpyro_yoaso.core import keys
+from tests.cases import Y, assert_fitted, assert_posterior, guide, model
 
 SEEDS = keys.seed_of(jax.random.split(jax.random.key(0), 2000))
 
@@ -72,3 +74,41 @@ def test_minibatches_are_fair_distinct_and_shared_by_a_mirrored_pair():
     np.testing.assert_array_equal(batches[:, 0], batches[:, 1])
     assert (np.diff(np.sort(batches), axis=-1) > 0).all()
     assert stats.chisquare(np.bincount(batches[:, ::2].ravel())).pvalue > 1e-3
+
+
+IMPLEMENTATIONS = ["threefry2x32", "rbg", "unsafe_rbg"]
+if jax.__version_info__ >= (0, 12):
+    IMPLEMENTATIONS += ["philox2x32", "threefry4x32"]
+each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+
+
+@each_implementation
+def test_any_kind_of_key_advances_through_uniform_points(implementation):
+    def step(key, number):
+        point = keys.point_key(keys.seed_of(key), 0, "iid")
+        return keys.advance(key, number), jax.random.uniform(point)
+
+    _, draws = jax.lax.scan(step, jax.random.key(0, impl=implementation), jnp.arange(4000))
+    assert stats.kstest(draws, "uniform").pvalue > 1e-3
+    assert abs(np.corrcoef(draws[1:], draws[:-1])[0, 1]) < 0.06
+
+
+@each_implementation
+def test_every_word_of_a_key_counts(implementation):
+    width = jax.random.key_data(jax.random.key(0, impl=implementation)).size
+    words = jnp.eye(width + 1, width, dtype=jnp.uint32)
+    seeds = keys.seed_of(jax.random.wrap_key_data(words, impl=implementation))
+    assert len(np.unique(seeds, axis=0)) == width + 1
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[1:])
+@pytest.mark.parametrize("is_default", [False, True])
+def test_any_kind_of_key_fits(implementation, is_default):
+    with jax.default_prng_impl(implementation if is_default else "threefry2x32"):
+        key = jax.random.key(1, impl=implementation)
+        assert_fitted(yo.QMCSVI(model, guide).fit(key, Y, progress_bar=False).params)
+        kernel = yo.YOASOVI(model)
+        result = kernel.fit(key, Y, progress_bar=False)
+        data = yo.to_arviz(kernel, result, Y, refine=True, rng_key=key, progress_bar=False)
+        draws = data.posterior["mu"].values.reshape(-1, 2)
+        assert_posterior(draws.mean(0), draws.std(0))
