@@ -5,7 +5,16 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_CALLS = (
+    "jit",
+    "closed_call",
+    "eval_jaxpr",  # `closed_call`, from jax 0.12
+    "xla_metadata_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+    "checkpoint",
+)
 
 
 def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:

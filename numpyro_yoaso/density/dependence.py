@@ -28,12 +28,15 @@ MIXED = "mixed"
 _ZERO, _COUNTER, _NEGATIVE = "zero", "a scan's counter", "whether the counter is negative"
 State = Rows | str | None
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh
-bessel_i0e bessel_i1e cbrt
-ceil clamp convert_element_type copy copy_p cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-floor ge gt igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-nextafter not or polygamma pow regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
-sqrt square stage stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+_ELEMENTWISE = """
+abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+bessel_i1e bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos cosh cospi
+digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac
+integer_pow is_finite le lgamma log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not
+one_minus_square or polygamma polynomial pow reduce_precision regularized_incomplete_beta rem round
+rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+stage stop_gradient sub tan tanh tanpi xla_metadata_value xor zeta
+""".split()  # noqa: SIM905
 _ALONG_AN_AXIS = "concatenate", "split", "sort", "cumsum", "cumprod", "cummax", "cumlogsumexp"
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.extend.core.primitives import closed_call_p
 from numpy.testing import assert_allclose
 from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
@@ -58,6 +59,33 @@ def test_what_is_proved_of_random_programs_is_true():
             change = program(TABLE + 3 * (np.arange(6) == 2)[:, None]) != program(TABLE)
             assert {*np.flatnonzero(change.any(1 - state.axis))} <= {2, 2 + state.lag}, chosen
     assert proved > 15
+
+
+def test_every_elementwise_function_of_jax_keeps_rows_apart():
+    """Whatever primitives this release makes of them."""
+    x, lost = jnp.full((3, 2), 0.5), []
+    ufuncs = [name for name in dir(np) if isinstance(getattr(np, name), np.ufunc)]
+    functions = {name: getattr(np, name).nin for name in ufuncs if not getattr(np, name).signature}
+    newer = {"fma": 3, "fmuladd": 3, "one_minus_square": 1, "exp2m1": 1, "log2p1": 1, "sinpi": 1}
+    for module, arities in (jnp, functions), (jax.lax, newer):
+        for name, arity in arities.items():
+            try:
+                jaxpr = jax.make_jaxpr(getattr(module, name))(*[x] * arity).jaxpr
+            except (AttributeError, TypeError, ValueError):  # not in this release, or for integers
+                continue
+            if not {*follow_rows(jaxpr, [Rows(0)] * arity)} <= {Rows(0), None}:
+                lost.append(name)
+    assert not lost
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_are_followed_through_a_call(axis):
+    jaxpr = jax.make_jaxpr(jax.jit(lambda x: jnp.cumsum(x, axis)))(TABLE).jaxpr
+    (jit,) = jaxpr.eqns
+    # Only transformations make this primitive, whose name differs between releases.
+    call = jit.replace(primitive=closed_call_p, params={"call_jaxpr": jit.params["jaxpr"]})
+    (state,) = follow_rows(jaxpr.replace(eqns=[call]), [Rows(0)])
+    assert (state == Rows(0)) == (axis == 1)
 
 
 def chain(y, memory=0):
