@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_yoaso.svi.geometry import Geometry
 from numpyro_yoaso.svi.loop import Loop, NoProgress
 from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Factor
 from numpyro_yoaso.svi.state import State
@@ -18,7 +17,7 @@ _GROWTH = 1.5
 _CORRECTIONS = 8
 _LEVEL_GAIN = 1.0  # nats, however many latents there are
 _MOST_IMPOSSIBLE = 0.05
-_SHORT_RUN, _LONG_RUN = 2000, 10_000
+_LONG_RUN = 10_000
 
 
 class Outcome(NamedTuple):
@@ -60,54 +59,31 @@ def test_times(taken: int, max_steps: int, steps: int = _FIRST_TEST) -> Iterator
     yield max_steps
 
 
-class _Aim(NamedTuple):
-    """How small the estimated gap must be. It can miss slow directions, less so in a long run."""
-
-    total: float
-    bound: float
-    apart_from_scales: float
-    not_scales: np.ndarray
-
-    @classmethod
-    def after(cls, steps: int, is_last: bool, tolerance: float, geometry: Geometry) -> "_Aim":
-        if is_last or steps >= _LONG_RUN:
-            total = strict = 0.6 * tolerance
-        elif steps >= _SHORT_RUN + 100 * sum(geometry.full_rank_sizes):
-            total = strict = 0.3 * tolerance
-        else:
-            # Within the tolerance one mean can still be 0.4 sd off, and steps are cheap as yet.
-            total = 0.2 * tolerance
-            entries = 0.9 * geometry.num_marginal_parameters + 0.1 * geometry.layout.size
-            strict = min(0.15 * tolerance, 0.0003 * entries)
-        scales = np.isin(geometry.layout.names, [scale.name for scale in geometry.scales])
-        not_scales = np.repeat(~scales, geometry.layout.sizes)
-        return cls(total, min(2 * total, tolerance), strict, not_scales)
-
-    def is_met_by(self, gap: Gap) -> bool:
-        is_near = gap.estimate <= self.total and gap.bound <= self.bound
-        return is_near and gap.part(self.not_scales) <= self.apart_from_scales
+def _is_within(gap: Gap, aim: float, tolerance: float) -> bool:
+    return gap.estimate <= aim and gap.bound <= min(2 * aim, tolerance)
 
 
 def _correct(
-    estimator: Estimator, x: Any, factor: Factor, gap: Gap, aim: _Aim, num_draws: int
+    estimator: Estimator,
+    x: Any,
+    factor: Factor,
+    gap: Gap,
+    aim: float,
+    tolerance: float,
+    num_draws: int,
 ) -> tuple[Any, Gap]:
     """Newton steps on the test's gradient, while fresh draws confirm that each halves the gap.
 
     Mirrored draws and sweeps of the rows cancel noise that would take many steps to average away.
     """
-    most_draws = 4 * num_draws if estimator.fixed.sweep.length > 1 else num_draws
     for _ in range(_CORRECTIONS):
-        if aim.is_met_by(gap) or not np.isfinite(gap.estimate):
+        if _is_within(gap, aim, tolerance) or not np.isfinite(gap.estimate):
             break
-        expected, nearer = estimator.newton_step(x, factor, gap)
-        if expected > max(aim.total, gap.estimate / 2):
-            break
-        if expected > aim.apart_from_scales and gap.estimate < 10 * expected:
-            num_draws = min(2 * num_draws, most_draws)  # or noise would limit the next step
+        nearer = estimator.newton_step(x, factor, gap)
         found = estimator.gap(nearer, factor, num_draws)
-        is_better = aim.is_met_by(found) or found.estimate < gap.estimate / 2
+        is_better = _is_within(found, aim, tolerance) or found.estimate < gap.estimate / 2
         # A smaller gradient alone could be that of a plateau.
-        if not (is_better and estimator.difference(x, nearer, num_draws // 8) > -aim.total):
+        if not (is_better and estimator.difference(x, nearer, num_draws // 8) > -aim):
             break
         x, gap = nearer, found
     return x, gap
@@ -191,15 +167,16 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         x, tuner = jax.device_get((loop.state.average, loop.state.optim_state))
         is_last = steps == max_steps or not is_patient
         taken = int(tuner.steps)
-        aim = _Aim.after(taken, is_last, tolerance, geometry)
+        # The estimate can miss slow directions, less so in a long run.
+        aim = tolerance * (0.6 if is_last or taken >= _LONG_RUN else 0.2)
         # The error of an average of so few noisy steps would fail the test.
-        is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim.total and taken < _LONG_RUN
+        is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim and taken < _LONG_RUN
         is_drifting = drift.goes_on(loop.state)
         if estimator.fixed.preconditioner.has_diagonal_part and geometry.locations:
             gain, better = estimator.gain_in_levels(x)
             if gain > _LEVEL_GAIN:
                 loop.place(loop.call(_jump, loop.state, x := better))
-            if gain > max(_LEVEL_GAIN, aim.total):
+            if gain > max(_LEVEL_GAIN, aim):
                 estimate = gain
                 continue
         if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
@@ -208,16 +185,16 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         num_draws = estimator.draws_for_a_test(taken)
         gap = estimator.gap(x, tuner.factor, num_draws)
         if loop.step.average and patience is None:
-            x, gap = _correct(estimator, x, tuner.factor, gap, aim, num_draws)
+            x, gap = _correct(estimator, x, tuner.factor, gap, aim, tolerance, num_draws)
             loop.place(loop.state._replace(average=jax.device_put(x)))
-        estimate, is_close = gap.estimate, aim.is_met_by(gap)
+        estimate, is_close = gap.estimate, _is_within(gap, aim, tolerance)
         if is_close:
             gain, better = (
                 estimator.hidden_gain(x, tuner.factor, gap, num_draws // 4)
                 if is_smooth
                 else estimator.gain_ahead(x, earlier, num_draws // 4)
             )
-            estimate, is_close = max(estimate, gain), not gain > max(aim.total, tolerance / 4)
+            estimate, is_close = max(estimate, gain), not gain > max(aim, tolerance / 4)
             if not is_close and not is_last:
                 loop.place(loop.call(_jump, loop.state, better))
         if is_close and not is_drifting:

@@ -109,8 +109,8 @@ class Estimator:
         sweep = self.fixed.sweep
         return bool(sweep.plates) and steps >= _PASSES_BEFORE_SWEEPS * sweep.steps_in_a_pass
 
-    def newton_step(self, x: Any, factor: Factor, gap: Gap) -> tuple[float, Any]:
-        """The gap that a Newton step should leave, and where it leads.
+    def newton_step(self, x: Any, factor: Factor, gap: Gap) -> Any:
+        """Where a Newton step leads.
 
         Each parameter's step is shrunk by the share of its gradient that is noise.
         """
@@ -119,7 +119,7 @@ class Estimator:
         noise, power = (np.bincount(owner, v, len(sizes)) for v in (gap.noise, gap.gradient**2))
         weights = np.maximum(1 - noise / (power + 1e-30), 0)
         step = np.clip(-weights[owner] * gap.gradient, -1, 1).astype(self.zeros.dtype)
-        return weights @ noise / 2, self.at(x, 0, factor=factor, displacement=step).point
+        return self.at(x, 0, factor=factor, displacement=step).point
 
     def hidden_gain(self, x: Any, factor: Factor, gap: Gap, num_draws: int) -> tuple[float, Any]:
         """What can be gained along a Newton step, and the point where.
