@@ -54,8 +54,7 @@ class Acceptance:
         if self.rule is None:
             return jnp.ones_like(loss)
         if self.rule == "paired":
-            rounding = 8 * jnp.finfo(loss.dtype).eps * jnp.abs(anchor_loss)
-            rise = (loss - anchor_loss) / (jnp.exp(state.log_noise) + rounding) / leniency
+            rise = (loss - anchor_loss) / jnp.exp(state.log_noise) / leniency
         else:
             rise = (loss - state.accepted_loss) / jnp.abs(state.accepted_loss)
         # With nothing finite to compare with, the rise is NaN and the step goes ahead.
