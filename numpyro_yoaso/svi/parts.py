@@ -80,7 +80,6 @@ class Parts:
             Shrinkage(settings.shrinkage, max(50 // draws.count, 10)),
             settings.average,
             plan.leniency,
-            plan.saves_compiling,
         )
 
 

@@ -61,7 +61,6 @@ class Plan:
         tolerance: In nats.
         decay_steps: The steps without progress after which a self-tuned rate starts to fall.
         leniency: What the paired rule divides a self-tuned step's rise by.
-        saves_compiling: Whether a step does some needless work, so as to compile sooner.
         may_stop_at_once: Whether steps cost enough to be left out after an exact warm-up.
         sweep: How the stopping test covers subsampled rows.
     """
@@ -74,7 +73,6 @@ class Plan:
     tolerance: float
     decay_steps: int = 100
     leniency: float = 1.0
-    saves_compiling: bool = True
     may_stop_at_once: bool = False
     sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
@@ -113,7 +111,6 @@ class Plan:
             decay_steps=1000 if is_costly else 100,
             # Each parameter adds its noise to a step's rise, and the average removes it.
             leniency=10.0 if is_large else 1.0,
-            saves_compiling=not is_large,
             sweep=Sweep(problem.plates, is_whole and is_pinned),
         )
 

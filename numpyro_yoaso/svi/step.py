@@ -38,7 +38,6 @@ class Step:
     shrinkage: Shrinkage
     average: bool
     leniency: float  # what the paired rule divides a rise by
-    saves_compiling: bool  # at the price of a gradient at the anchor, which is not needed
 
     @property
     def is_paired(self) -> bool:
@@ -82,18 +81,14 @@ class Step:
 
         x = optimizer.position(optim_state)
         probe = optimizer.probe(optim_state, keys.reseed(state.point_seed, ~state.step))
-        points = [x]
         if probe is None:
             here = evaluate(x)
-        else:
-            points += [state.anchor] * (self.is_paired and self.saves_compiling)
-            each = _evaluate_each(evaluate, jnp.stack([*points, probe.point]), probe.is_due)
-            here = jax.tree.map(lambda rows: rows[0], each)
-            optim_state = optimizer.learn(optim_state, probe, *stop_gradient((here, each.grad[-1])))
-        if len(points) > 1:
-            anchor_loss = each.loss[1]
-        else:
             anchor_loss = evaluate(state.anchor).loss if self.is_paired else here.loss
+        else:
+            points = [x, state.anchor, probe.point] if self.is_paired else [x, probe.point]
+            each = _evaluate_each(evaluate, jnp.stack(points), probe.is_due)
+            here, anchor_loss = jax.tree.map(lambda rows: rows[0], each), each.loss[-2]
+            optim_state = optimizer.learn(optim_state, probe, *stop_gradient((here, each.grad[-1])))
         return self.decide(state._replace(optim_state=optim_state), rng_key, here, anchor_loss)
 
     def loss(self, objective: Objective, state: State) -> jax.Array:
