@@ -15,6 +15,7 @@ import numpy as np
 import numpyro
 from jax import lax
 from jax.extend.random import define_prng_impl
+from jax.typing import ArrayLike
 from numpyro.primitives import Messenger
 
 from numpyro_yoaso.core import points
@@ -32,7 +33,7 @@ _SEED_MULTIPLIERS = np.array([0x2C9277B5, 0xAC564B05, 1, 1], _U32)
 _CHILD_MULTIPLIERS = np.array([0x9E3779B1, 0x7FEB352D, 0, 0], _U32)
 
 
-def _fold_in(key: jax.Array, data: Any) -> jax.Array:
+def _fold_in(key: jax.Array, data: points.Words) -> jax.Array:
     child = points.mix(data + _U32(0x632BE5AB))
     return key * _SEED_MULTIPLIERS + child[..., None] * _CHILD_MULTIPLIERS
 
@@ -77,19 +78,19 @@ def seed_of(rng_key: jax.Array) -> jax.Array:
     return seed
 
 
-def words_of(rng_key: Any) -> list[int]:
+def words_of(rng_key: jax.Array | np.ndarray) -> list[int]:
     """The numbers in a key of either kind, to seed NumPy with."""
     is_typed = jax.dtypes.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(rng_key) if is_typed else rng_key).tolist()
 
 
-def reseed(seed: jax.Array, number: Any) -> jax.Array:
+def reseed(seed: jax.Array, number: ArrayLike) -> jax.Array:
     """The seed of an independent point set."""
     salt = jnp.asarray(number).astype(_U32) + _U32(1)
     return points.mix(seed + points.mix(seed[::-1] ^ salt * _CHILD_MULTIPLIERS[:2]))
 
 
-def advance(rng_key: jax.Array, number: Any) -> jax.Array:
+def advance(rng_key: jax.Array, number: ArrayLike) -> jax.Array:
     """Another ordinary key of the same kind, by a cheap hash."""
     words = jax.random.key_data(rng_key)
     words = jnp.concatenate([words[:-2], reseed(seed_of(rng_key), number)])[: len(words)]
@@ -98,7 +99,7 @@ def advance(rng_key: jax.Array, number: Any) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(rng_key))
 
 
-def point_key(seed: jax.Array, index: Any, sequence: str, count: int = 1) -> jax.Array:
+def point_key(seed: jax.Array, index: ArrayLike, sequence: str, count: int = 1) -> jax.Array:
     """The key for point `index` of the `count` that `seed` scrambles.
 
     In the `"mirrored"` sequence each odd point reflects the one before it.
@@ -121,7 +122,7 @@ def point_keys(seed: jax.Array, sequence: str, count: int) -> jax.Array:
     return jax.vmap(lambda index: point_key(seed, index, sequence, count))(lax.iota(_U32, count))
 
 
-def is_point_key(key: Any) -> bool:
+def is_point_key(key: jax.Array | None) -> bool:
     """Whether `key` came from this module."""
     return key is not None and str(key.dtype) == "key<yoaso>"
 
@@ -138,7 +139,9 @@ def ordinary_key(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(_own_seed(key), impl="threefry2x32")
 
 
-def _stratified_subsample(stock: Callable, size: int, batch: int, *, rng_key: Any) -> jax.Array:
+def _stratified_subsample(
+    stock: Callable[..., jax.Array], size: int, batch: int, *, rng_key: jax.Array
+) -> jax.Array:
     """One row from each of `batch` stretches, all rotated: every row is as likely, at O(batch)."""
     if not is_point_key(rng_key):
         return stock(size, batch, rng_key=rng_key)
@@ -155,11 +158,11 @@ class accept_point_keys(Messenger):
     `numpyro.prng_key` get ordinary ones. A mirrored pair of draws shares its minibatch.
     """
 
-    def __init__(self, fn: Callable, in_scan: bool = False) -> None:
+    def __init__(self, fn: Callable[..., Any], in_scan: bool = False) -> None:
         super().__init__(fn)
         self.in_scan = in_scan
 
-    def process_message(self, msg: dict) -> None:
+    def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["value"] is None and msg["kwargs"]["rng_key"] is None:
             fn = msg["fn"]
             is_count = getattr(fn.support, "is_discrete", False)
@@ -173,6 +176,6 @@ class accept_point_keys(Messenger):
                 for arg in msg["args"]
             )
 
-    def postprocess_message(self, msg: dict) -> None:
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "prng_key":
             msg["value"] = ordinary_key(msg["value"])

@@ -50,7 +50,9 @@ def check_start(rng_key: Any, init_state: Any = None) -> None:
         )
 
 
-def check_fit_arguments(model: Callable, args: tuple, kwargs: dict) -> None:
+def check_fit_arguments(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     try:
         inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
@@ -60,7 +62,7 @@ def check_fit_arguments(model: Callable, args: tuple, kwargs: dict) -> None:
         ) from None
 
 
-def check_no_collision(model: Callable, options: Iterable[str], owner: str) -> None:
+def check_no_collision(model: Callable[..., Any], options: Iterable[str], owner: str) -> None:
     """Refuse a keyword that could be meant for the model as well as for `owner`."""
     parameters = inspect.signature(model).parameters
     for name in options:
@@ -72,7 +74,9 @@ def check_no_collision(model: Callable, options: Iterable[str], owner: str) -> N
             )
 
 
-def check_fit_options(model: Callable, options: dict[str, Any], is_resuming: bool) -> None:
+def check_fit_options(
+    model: Callable[..., Any], options: dict[str, Any], is_resuming: bool
+) -> None:
     given = {name: value for name, value in options.items() if value is not None}
     check_no_collision(model, given, "fit")
     for name, value in given.items():

@@ -18,11 +18,11 @@ class Trace(NamedTuple):
         skipped: Whether the loss or the gradient was not finite. Such a step is never applied.
     """
 
-    accepted: Any
-    acceptance: Any
-    step_size: Any
-    shrinkage: Any
-    skipped: Any
+    accepted: jax.Array
+    acceptance: jax.Array
+    step_size: jax.Array
+    shrinkage: jax.Array
+    skipped: jax.Array
 
 
 @jax.tree_util.register_pytree_node_class
@@ -44,14 +44,16 @@ class Result(SVIRunResult):
         rivals: The sites in which `fit` found another mode of comparable mass. Empty if none.
     """
 
-    def __new__(cls, params: Any, state: Any, losses: Any, *_: Any, **__: Any) -> "Result":
+    def __new__(
+        cls, params: dict[str, Any], state: Any, losses: jax.Array, *_: Any, **__: Any
+    ) -> "Result":
         return super().__new__(cls, params, state, losses)
 
     def __init__(
         self,
         params: dict[str, Any],
         state: Any,
-        losses: Any,
+        losses: jax.Array,
         trace: Trace,
         converged: bool | None,
         status: str,
@@ -73,7 +75,7 @@ class Result(SVIRunResult):
         return np.shape(self.losses)[-1]
 
     @property
-    def num_skipped(self) -> Any:
+    def num_skipped(self) -> jax.Array:
         return self.trace.skipped.sum(-1)
 
     def _replace(self, **changes: Any) -> "Result":
@@ -85,13 +87,13 @@ class Result(SVIRunResult):
             f"params={list(self.params)})"
         )
 
-    def tree_flatten(self) -> tuple[tuple, tuple]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         shapes = tuple(self.data_shapes.items())
         verdict = (self.converged, self.status, self.gap, shapes, self.num_evaluations, self.rivals)
         return (*self, self.trace), verdict
 
     @classmethod
-    def tree_unflatten(cls, verdict: tuple, arrays: tuple) -> "Result":
+    def tree_unflatten(cls, verdict: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Result":
         params, state, losses, trace = arrays
         converged, status, gap, shapes, *rest = verdict
         return cls(params, state, losses, trace, converged, status, gap, dict(shapes), *rest)

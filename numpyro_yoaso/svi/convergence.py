@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from numpyro_yoaso.svi.loop import Loop, NoProgress
-from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Factor
+from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Array, Factor
 from numpyro_yoaso.svi.state import State
 from numpyro_yoaso.svi.stopping import Estimator, Gap
 
@@ -48,7 +48,7 @@ class Goal(NamedTuple):
     max_steps: int
     tolerance: float
     patience: int | None  # the published rule's
-    params: Callable[[State], dict]  # the constrained parameters
+    params: Callable[[State], dict[str, Any]]  # the constrained parameters
 
 
 def test_times(taken: int, max_steps: int, steps: int = _FIRST_TEST) -> Iterator[int]:
@@ -65,13 +65,13 @@ def _is_within(gap: Gap, aim: float, tolerance: float) -> bool:
 
 def _correct(
     estimator: Estimator,
-    x: Any,
+    x: Array,
     factor: Factor,
     gap: Gap,
     aim: float,
     tolerance: float,
     num_draws: int,
-) -> tuple[Any, Gap]:
+) -> tuple[Array, Gap]:
     """Newton steps on the test's gradient, while fresh draws confirm that each halves the gap.
 
     Mirrored draws and sweeps of the rows cancel noise that would take many steps to average away.
@@ -115,7 +115,7 @@ def impossible_draws(loop: Loop, draws_in_a_step: int = 1) -> Outcome | None:
 class _Drift:
     """Tells whether mutable state, such as a running mean, is still on its way."""
 
-    history: list[tuple[int, list]] = dataclasses.field(default_factory=list)
+    history: list[tuple[int, list[np.ndarray]]] = dataclasses.field(default_factory=list)
 
     def goes_on(self, state: State) -> bool:
         arrays = jax.tree.leaves(state.mutable_state)
@@ -150,7 +150,8 @@ def _jump(state: State, x: jax.Array) -> State:
 def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome:
     loop, geometry = estimator.loop, estimator.fixed.preconditioner.geometry
     max_steps, tolerance, patience, *_ = goal
-    x, drift = np.asarray(loop.state.average), _Drift()
+    x: Array = np.asarray(loop.state.average)
+    drift = _Drift()
     drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
         try:
@@ -213,12 +214,13 @@ def out_of_patience(gap: float) -> Outcome:
 
 
 def fit_with_optimizer(
-    estimator: Estimator, reference_fit: Callable[[State, Goal], tuple[Any, Outcome]], goal: Goal
+    estimator: Estimator, reference_fit: Callable[[State, Goal], tuple[Array, Outcome]], goal: Goal
 ) -> Outcome:
     """Once the user's optimizer stalls, measure its gap to a self-tuned fit from that point."""
     loop = estimator.loop
     max_steps, tolerance, patience, *_ = goal
-    before, optimum, is_optimum, drift = loop.state.average, None, False, _Drift()
+    before, is_optimum, drift = loop.state.average, False, _Drift()
+    optimum: Array = before
     drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
         is_patient = loop.advance_to(steps, patience)

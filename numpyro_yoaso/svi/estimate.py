@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numpyro_yoaso.core.compat import full_precision
 from numpyro_yoaso.core.layout import select
 from numpyro_yoaso.core.staging import Staged, replicate
 from numpyro_yoaso.svi import lbfgs
 from numpyro_yoaso.svi.objective import Evaluation, parts
-from numpyro_yoaso.svi.preconditioner import Factor, Preconditioner
+from numpyro_yoaso.svi.preconditioner import Array, Factor, Preconditioner
 from numpyro_yoaso.svi.sweep import Sweep
 
 _WILD_GRADIENT, _MOVES_IF_WILD = 1e13, 2
@@ -23,14 +24,14 @@ _WILD_GRADIENT, _MOVES_IF_WILD = 1e13, 2
 class Request(NamedTuple):
     """What to estimate. Displacements from `origin` are whitened by `factor`."""
 
-    origin: Any
+    origin: Array
     factor: Factor
-    seed: Any
-    num_draws: Any
-    max_evaluations: Any
-    displacement: Any
-    true_gradient: Any  # at the start, if known: corrects the error of the fixed draws
-    is_corrected: Any
+    seed: Array
+    num_draws: jax.Array | np.int32
+    max_evaluations: jax.Array | np.int32
+    displacement: Array
+    true_gradient: Array  # at the start, if known: corrects the error of the fixed draws
+    is_corrected: jax.Array | np.bool_
 
 
 class Estimate(NamedTuple):
@@ -65,7 +66,7 @@ def _mean_over_draws(draw_at: Staged, x: jax.Array, request: Request, mutable: A
     """The mean over mirrored draws, leaving out those that are not finite when only measuring."""
     is_measuring = request.max_evaluations == 1
 
-    def add(i: jax.Array, carry: tuple) -> tuple:
+    def add(i: jax.Array, carry: tuple[Evaluation, jax.Array]) -> tuple[Evaluation, jax.Array]:
         mean, count = carry
         # A line search needs the loss's own gradient, and not the path derivative.
         draw = draw_at(x, mutable, request.seed, jnp.int32(i), is_measuring.astype(x.dtype))
@@ -86,7 +87,7 @@ def estimate(fixed: FixedDraws, request: Request, mutable: Any) -> Estimate:
     def locate(origin: jax.Array, u: jax.Array) -> jax.Array:
         return geometry.move(origin, preconditioner.color(request.factor, u))
 
-    def evaluate(u: jax.Array, start: _Start) -> tuple:
+    def evaluate(u: jax.Array, start: _Start) -> tuple[jax.Array, jax.Array, _Start]:
         x, pull = jax.vjp(lambda u: locate(start.origin, u), u)
         mean = _mean_over_draws(fixed.draw, x, request, mutable)
         (grad,) = pull(mean.grad)
@@ -104,19 +105,18 @@ def estimate(fixed: FixedDraws, request: Request, mutable: Any) -> Estimate:
         tilt = jnp.where(request.is_corrected, request.true_gradient - start.whitened_gradient, 0)
         return loss + tilt @ u, grad + tilt, start
 
-    zeros = jnp.zeros_like(request.origin)
-    start = _Start(
-        request.origin, jnp.zeros((), int), jnp.full((), jnp.inf, zeros.dtype), zeros, zeros
-    )
+    origin = jnp.asarray(request.origin)
+    zeros = jnp.zeros_like(origin)
+    start = _Start(origin, jnp.zeros((), int), jnp.full((), jnp.inf, zeros.dtype), zeros, zeros)
     search = lbfgs.minimize(
         evaluate,
-        request.displacement,
+        jnp.asarray(request.displacement),
         start,
         request.max_evaluations,
         geometry.pinned_by_few_draws(),
     )
     start = search.extra
-    point = locate(jnp.where(jnp.isfinite(start.loss), start.origin, request.origin), search.point)
+    point = locate(jnp.where(jnp.isfinite(start.loss), start.origin, origin), search.point)
     found = Estimate(
         point,
         search.point,

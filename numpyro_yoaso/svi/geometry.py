@@ -1,11 +1,11 @@
 """Natural coordinates for the parts of a guide whose Fisher information is known."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.transforms import Transform
 
 from numpyro_yoaso.core.layout import Layout
 
@@ -20,7 +20,7 @@ class FullRank:
 
     loc: str
     scale_tril: str
-    transform: Any = dataclasses.field(compare=False)
+    transform: Transform = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Scale:
     """The `param` site of a mean-field Gaussian's standard deviations."""
 
     name: str
-    transform: Any = dataclasses.field(compare=False)
+    transform: Transform = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,7 +65,7 @@ class GivenOptimizer(Optimizer):
     def place(self, state: Any, x: jax.Array) -> Any:
         return self._place(state, x)
 
-    def frozen(self, call: Compiler, layout: Layout) -> Any:
+    def frozen(self, call: Compiler, layout: Layout) -> jax.Array:
         moves = call(GivenOptimizer._moves, self, jnp.zeros(layout.size, layout.dtype), work=0)
         # If nothing moves, a schedule has not begun yet.
         return ~moves & moves.any()

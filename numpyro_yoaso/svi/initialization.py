@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
+from numpyro.distributions.transforms import Transform
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 from numpyro.optim import SGD
 
@@ -17,7 +19,7 @@ from numpyro_yoaso.density.sites import (
     sample_sites,
     subsampled_plates,
 )
-from numpyro_yoaso.svi.score_elbo import Score_ELBO
+from numpyro_yoaso.svi.score_elbo import Score_ELBO, Site
 from numpyro_yoaso.svi.sweep import Plate
 
 _SCORE_PARTICLES = 8
@@ -25,23 +27,23 @@ _SCORE_PARTICLES = 8
 
 @dataclasses.dataclass
 class Initialization:
-    model_trace: dict
-    guide_trace: dict
+    model_trace: dict[str, Site]
+    guide_trace: dict[str, Site]
     params: dict[str, Any]  # unconstrained
-    constrain_fn: Any
+    constrain_fn: functools.partial[dict[str, Any]]
     mutable_state: Any
     rng_key: jax.Array
 
     @classmethod
     def run(
         cls,
-        model: Callable,
-        guide: Callable,
-        loss: Any,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        loss: ELBO,
         rng_key: jax.Array,
-        init_params: Any,
-        args: tuple,
-        kwargs: dict,
+        init_params: dict[str, Any] | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> "Initialization":
         """NumPyro's own initialization, with the traces kept."""
         # `check` replaces NumPyro's warning about discrete sites with an error.
@@ -55,7 +57,7 @@ class Initialization:
         return cls(*traces, params, svi.constrain_fn, state.mutable_state, state.rng_key)
 
     @property
-    def transforms(self) -> dict[str, Any]:
+    def transforms(self) -> dict[str, Transform]:
         return self.constrain_fn.args[0]
 
     def _undifferentiable_sites(self) -> list[str]:
@@ -76,14 +78,14 @@ class Initialization:
         sites = sample_sites(self.model_trace) + sample_sites(self.guide_trace)
         return any(is_latent(site) and site["infer"].get("enumerate") for site in sites)
 
-    def default_loss(self) -> Any:
+    def default_loss(self) -> ELBO:
         if self._enumerates() and (self._unguided_sites() or self._undifferentiable_sites()):
             return TraceEnum_ELBO()
         if self._undifferentiable_sites():
             return Score_ELBO(_SCORE_PARTICLES, pathwise=True)
         return Trace_ELBO()
 
-    def check(self, loss: Any) -> None:
+    def check(self, loss: ELBO) -> None:
         name = type(loss).__name__
         if not getattr(loss, "can_infer_discrete", False):
             if sites := self._undifferentiable_sites():
@@ -109,7 +111,7 @@ class Initialization:
                     f"Parameter {site!r} has no gradient, as it is not a float. Write 1.0 for 1."
                 )
 
-    def is_smooth(self, loss: Any) -> bool:
+    def is_smooth(self, loss: ELBO) -> bool:
         """Whether the gradient on a fixed draw is that of the loss on that draw."""
         sites = [site for site in self.guide_trace.values() if is_latent(site)]
         if isinstance(loss, Score_ELBO) and any(map(loss.is_scored, sites)):
@@ -139,10 +141,10 @@ class Initialization:
 class _Recorded(handlers.Messenger):
     """Keeps a function's sites, as they are once every handler has seen them."""
 
-    def __init__(self, fn: Callable) -> None:
+    def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__(fn)
-        self.sites: dict[str, dict] = {}
+        self.sites: dict[str, Site] = {}
 
-    def postprocess_message(self, msg: dict) -> None:
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] in ("sample", "plate"):
             self.sites[msg["name"]] = msg

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from numpyro_yoaso.core.layout import select
 
@@ -64,7 +65,11 @@ def _direction(memory: Memory, grad: jax.Array) -> jax.Array:
 
 
 def minimize(
-    evaluate: Callable, start: jax.Array, extra: Any, max_evaluations: Any, free: jax.Array
+    evaluate: Callable[[jax.Array, Any], tuple[jax.Array, jax.Array, Any]],
+    start: jax.Array,
+    extra: Any,
+    max_evaluations: ArrayLike,
+    free: jax.Array,
 ) -> Search:
     """Minimize over the `free` entries. `evaluate(point, extra)` gives value, gradient and extra.
 

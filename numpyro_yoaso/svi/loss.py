@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
+import numpy as np
+from numpyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 
 from numpyro_yoaso.core import chunks, keys
 from numpyro_yoaso.core.compat import full_precision
@@ -23,7 +24,7 @@ from numpyro_yoaso.svi.sweep import Sweep
 _STOCK_MEANS = (Trace_ELBO, TraceMeanField_ELBO, TraceGraph_ELBO, TraceEnum_ELBO)
 
 
-def is_plain_mean(loss: Any) -> bool:
+def is_plain_mean(loss: ELBO) -> bool:
     """Whether `loss` only averages its particles, so that they can be evaluated apart."""
     if callable(getattr(loss, "vectorize_particles", None)):
         return False
@@ -34,17 +35,17 @@ def is_plain_mean(loss: Any) -> bool:
 class Loss:
     """A NumPyro loss on a model, a guide and their arguments, as a function of flat parameters."""
 
-    model: Callable
-    guide: Callable
-    loss: Any
-    args: tuple
+    model: Callable[..., Any]
+    guide: Callable[..., Any]
+    loss: ELBO
+    args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    constrain: Callable[[dict], dict]
+    constrain: Callable[[dict[str, Any]], dict[str, Any]]
     layout: Layout
     chunk_size: int
     forward_mode: bool
     path_derivative: bool
-    frozen: Any = None  # which entries get no gradient
+    frozen: np.ndarray | None = None  # which entries get no gradient
 
     @full_precision()
     def stage_step(self, draws: Draws, needs_variance: bool, state: State) -> Staged:
@@ -61,7 +62,9 @@ class Loss:
         derivative to use.
         """
 
-        def draw(x: jax.Array, mutable: Any, seed: Any, i: Any, weight: Any) -> Evaluation:
+        def draw(
+            x: jax.Array, mutable: Any, seed: jax.Array, i: jax.Array, weight: jax.Array
+        ) -> Evaluation:
             block = keys.reseed(seed, i // keys.MIRRORED_DRAWS)
             key = keys.point_key(block, i % keys.MIRRORED_DRAWS, "mirrored")
             rows = sweep.rows(seed, i // 2)
@@ -76,7 +79,7 @@ class Loss:
         x: jax.Array,
         key: jax.Array,
         mutable: Any,
-        path_weight: Any = 1.0,
+        path_weight: jax.Array | float = 1.0,
         rows: dict[str, jax.Array] | None = None,
     ) -> tuple[jax.Array, Any]:
         args, kwargs = self.args, self.kwargs
@@ -109,7 +112,9 @@ class Loss:
             )
         return jnp.asarray(sum(jax.tree.leaves(value)), x.dtype), mutable
 
-    def _differentiate(self, fn: Callable, x: jax.Array) -> Evaluation:
+    def _differentiate(
+        self, fn: Callable[[jax.Array], tuple[jax.Array, Any]], x: jax.Array
+    ) -> Evaluation:
         """Evaluate a function that returns a loss and a mutable state."""
         if self.forward_mode and x.size:
             grad, (loss, mutable) = jax.jacfwd(lambda x: ((out := fn(x))[0], out), has_aux=True)(x)

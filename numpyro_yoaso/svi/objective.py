@@ -29,6 +29,14 @@ class Evaluation(NamedTuple):
         return jnp.isfinite(self.loss) & jnp.isfinite(self.grad).all()
 
 
+class Probe(NamedTuple):
+    """A point whose gradient an optimizer wants, if that is due."""
+
+    point: jax.Array
+    signs: jax.Array
+    is_due: jax.Array
+
+
 # From flat parameters, the draws' keys and the mutable state.
 Objective = Callable[[jax.Array, jax.Array, Any], Evaluation]
 
@@ -82,18 +90,18 @@ class Optimizer(abc.ABC):
     def advance(self, state: Any, here: Evaluation, gain: jax.Array) -> tuple[Any, jax.Array]:
         """Take `gain` times a step. Returns the state and the rate."""
 
-    def average(self, state: Any, average: jax.Array, x: jax.Array, count: Any) -> jax.Array:
+    def average(self, state: Any, average: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
         """Add iterate number `count` to the average, if it does not travel."""
         return x
 
-    def probe(self, state: Any, seed: jax.Array) -> Any:
-        """A `point` whose gradient it wants for `learn` if `is_due`. None if it never does."""
+    def probe(self, state: Any, seed: jax.Array) -> Probe | None:
+        """What it wants evaluated for `learn`. None if it never learns."""
         return None
 
-    def learn(self, state: Any, probe: Any, here: Evaluation, probed: jax.Array) -> Any:
+    def learn(self, state: Any, probe: Probe, here: Evaluation, probed: jax.Array) -> Any:
         return state
 
-    def frozen(self, call: Compiler, layout: Layout) -> Any:
+    def frozen(self, call: Compiler, layout: Layout) -> jax.Array | np.ndarray:
         """Which entries it never moves."""
         return np.zeros(layout.size, bool)
 

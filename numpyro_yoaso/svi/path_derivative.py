@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
 
-def _damp(parameter: jax.Array, weight: Any) -> jax.Array:
+def _damp(parameter: jax.Array, weight: jax.Array | float) -> jax.Array:
     fixed = jax.lax.stop_gradient(parameter)
     return fixed + (1 - weight) * (parameter - fixed)
 
@@ -30,7 +30,7 @@ class _MultivariateNormal(dist.MultivariateNormal):
         return dist.MultivariateNormal(loc, scale_tril=factor, validate_args=False).log_prob(value)
 
 
-def _replace(fn: Any, weight: Any, is_local: bool) -> Any:
+def _replace(fn: dist.Distribution, weight: jax.Array | float, is_local: bool) -> dist.Distribution:
     if type(fn) is dist.MultivariateNormal:
         fn = _MultivariateNormal(fn.loc, scale_tril=fn.scale_tril, validate_args=False)
         fn.weight = weight
@@ -51,11 +51,11 @@ class path_derivative(Messenger):
     independent given the rest, so they drop it too.
     """
 
-    def __init__(self, fn: Callable, weight: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], weight: jax.Array | float) -> None:
         super().__init__(fn)
         self.weight = weight
 
-    def process_message(self, msg: dict) -> None:
+    def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["value"] is None:
             is_local = bool(msg["cond_indep_stack"]) and msg["scale"] is not None
             msg["fn"] = _replace(msg["fn"], self.weight, is_local)

@@ -3,7 +3,7 @@ parameters and diagonal for the rest, so that its cost is linear past that."""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,14 @@ from numpyro_yoaso.svi.geometry import Geometry
 DENSE_LIMIT = 300
 MAX_SCALE = 1e17
 
+Array = jax.Array | np.ndarray  # the stopping test works on the host
+
 
 class Factor(NamedTuple):
     """A matrix `Q` for which `Q H Q'` is near the identity, `H` being the Hessian."""
 
-    dense: Any
-    diagonal: Any
+    dense: Array
+    diagonal: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +55,10 @@ class Preconditioner:
         scales = jnp.where(self.learned, scales, 1)
         return Factor(jnp.diag(scales[self.block]), scales)
 
-    def _apply(self, dense: jax.Array, diagonal: jax.Array, v: jax.Array) -> jax.Array:
+    def _apply(self, dense: Array, diagonal: Array, v: jax.Array) -> jax.Array:
         if len(self.block) == len(v):
-            return dense @ v
-        return (diagonal * v).at[self.block].set(dense @ v[self.block], unique_indices=True)
+            return jnp.matmul(dense, v)
+        return (v * diagonal).at[self.block].set(dense @ v[self.block], unique_indices=True)
 
     def whiten(self, factor: Factor, grad: jax.Array) -> jax.Array:
         return self._apply(factor.dense, factor.diagonal, grad)

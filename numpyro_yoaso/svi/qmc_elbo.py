@@ -35,8 +35,8 @@ class QMC_ELBO(ELBO):
         self,
         rng_key: jax.Array,
         param_map: dict[str, Any],
-        model: Callable,
-        guide: Callable,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:

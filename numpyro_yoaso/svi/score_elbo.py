@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax.lax import stop_gradient
 from numpyro import handlers
 from numpyro.infer import ELBO
+from numpyro.primitives import CondIndepStackFrame
 from numpyro.util import check_model_guide_match
 
 from numpyro_yoaso.core import chunks
@@ -24,34 +25,45 @@ from numpyro_yoaso.density.sites import (
     scaled,
 )
 
+Site = dict[str, Any]
+Sites = dict[str, Site]
+Values = dict[str, jax.Array]
+Plates = set[CondIndepStackFrame]
+_Particle = tuple[jax.Array, Values, Values, dict[str, Any]]
+
 
 class _hold_draws(handlers.Messenger):
     """Cuts the gradient's path through the draws of the scored sites."""
 
-    def __init__(self, fn: Callable, is_scored: Callable[[dict], bool]) -> None:
+    def __init__(self, fn: Callable[..., Any], is_scored: Callable[[Site], bool]) -> None:
         super().__init__(fn)
         self.is_scored = is_scored
 
-    def process_message(self, msg: dict) -> None:
+    def process_message(self, msg: Site) -> None:
         if msg["type"] == "control_flow":
             msg["args"] = tuple(
                 _hold_draws(arg, self.is_scored) if callable(arg) else arg for arg in msg["args"]
             )
 
-    def postprocess_message(self, msg: dict) -> None:
+    def postprocess_message(self, msg: Site) -> None:
         if self.is_scored(msg):
             msg["value"] = stop_gradient(msg["value"])
 
 
-def _plates(site: dict) -> set:
+def _plates(site: Site) -> Plates:
     return set(site["cond_indep_stack"])
 
 
-def _plates_kept(terms: Callable, values: dict, sites: list[dict], guide_trace: dict) -> list[dict]:
+def _plates_kept(
+    terms: Callable[[Values], list[jax.Array]],
+    values: Values,
+    sites: list[Site],
+    guide_trace: Sites,
+) -> list[dict[str, Plates]]:
     """For each site's term: by draw that it depends on, the plates that provably confine it."""
     jaxpr, names = jax.make_jaxpr(terms)(values).jaxpr, sorted(values)
     causes = sources(jaxpr, [frozenset({name}) for name in names])
-    kept: list[dict] = [{name: set() for name in cause} for cause in causes]
+    kept: list[dict[str, Plates]] = [{name: set() for name in cause} for cause in causes]
     for name in names:
         for frame in _plates(draw := guide_trace[name]):
             axis = len(batch_shape(draw)) + frame.dim
@@ -62,14 +74,16 @@ def _plates_kept(terms: Callable, values: dict, sites: list[dict], guide_trace: 
     return kept
 
 
-def _influence(target: dict, sites: list[dict], kept: list[dict], guide_trace: dict) -> list:
+def _influence(
+    target: Site, sites: list[Site], kept: list[dict[str, Plates]], guide_trace: Sites
+) -> list[Plates | None]:
     """For each site's term, the plates within which `target` affects it; None if it does not.
 
     A term depends on `target` also through the later draws that `target` steers.
     """
     reach = {target["name"]: _plates(target)}
 
-    def within(site: dict, causes: dict) -> set | None:
+    def within(site: Site, causes: dict[str, Plates]) -> Plates | None:
         paths = [reach[name] & plates for name, plates in causes.items() if name in reach]
         return _plates(site).intersection(*paths) if paths else None
 
@@ -80,13 +94,13 @@ def _influence(target: dict, sites: list[dict], kept: list[dict], guide_trace: d
     return [within(site, causes) for site, causes in zip(sites, kept, strict=True)]
 
 
-def _sum_outside(cost: jax.Array, plates: set) -> jax.Array:
+def _sum_outside(cost: jax.Array, plates: Plates) -> jax.Array:
     kept = {frame.dim for frame in plates}
     cost = cost.sum([dim for dim in range(-cost.ndim, 0) if dim not in kept], keepdims=True)
     return cost.reshape(cost.shape[cost.ndim + min(kept, default=0) :])
 
 
-def _is_random(site: dict) -> bool:
+def _is_random(site: Site) -> bool:
     return is_latent(site) and not isinstance(base_distribution(site["fn"]), dist.Delta)
 
 
@@ -126,7 +140,7 @@ class Score_ELBO(ELBO):
     def is_plain_mean(self) -> bool:
         return not self.baseline or self.num_particles == 1
 
-    def is_scored(self, site: dict) -> bool:
+    def is_scored(self, site: Site) -> bool:
         """Whether a guide's site takes the score-function gradient."""
         return _is_random(site) and not (self.pathwise and site["fn"].has_rsample)
 
@@ -134,8 +148,8 @@ class Score_ELBO(ELBO):
         self,
         rng_key: jax.Array,
         param_map: dict[str, Any],
-        model: Callable,
-        guide: Callable,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:
@@ -146,7 +160,7 @@ class Score_ELBO(ELBO):
             model = handlers.seed(model, plate_key, hide_types=others)
             guide = handlers.seed(guide, plate_key, hide_types=others)
 
-        def run(key: jax.Array, values: dict[str, Any]) -> tuple[dict, dict]:
+        def run(key: jax.Array, values: Values) -> tuple[Sites, Sites]:
             model_key, guide_key = jax.random.split(key)
             params = jax.tree.map(lambda leaf: leaf, param_map)  # mutable sites write into it
             recorded = handlers.trace(
@@ -162,7 +176,7 @@ class Score_ELBO(ELBO):
             )
             return model_trace, guide_trace
 
-        def particle(key: jax.Array) -> tuple:
+        def particle(key: jax.Array) -> _Particle:
             return self._particle(lambda values: run(key, values))
 
         if self.num_particles == 1:
@@ -179,7 +193,7 @@ class Score_ELBO(ELBO):
             loss -= jax.vmap(lambda s, c: jnp.sum((s - stop_gradient(s)) * c))(score, cost).mean()
         return {"loss": loss, "mutable_state": chunks.average(mutable) or None}
 
-    def _particle(self, run: Callable[[dict], tuple[dict, dict]]) -> tuple:
+    def _particle(self, run: Callable[[Values], tuple[Sites, Sites]]) -> _Particle:
         """One draw's ELBO, each scored site's log q and cost, and the mutable state."""
         model_trace, guide_trace = run({})
         check_model_guide_match(model_trace, guide_trace)
@@ -202,7 +216,7 @@ class Score_ELBO(ELBO):
                 costs[name] = sum(sums, jnp.zeros(()))
         return elbo, scores, costs, _mutable_values(guide_trace) | _mutable_values(model_trace)
 
-    def _terms(self, model_trace: dict, guide_trace: dict) -> list[jax.Array]:
+    def _terms(self, model_trace: Sites, guide_trace: Sites) -> list[jax.Array]:
         terms = [scaled(site, log_prob(site)) for site in sample_sites(model_trace)]
         for site in sample_sites(guide_trace):
             if self.is_scored(site):
@@ -214,5 +228,5 @@ class Score_ELBO(ELBO):
         return terms
 
 
-def _mutable_values(trace: dict) -> dict[str, Any]:
+def _mutable_values(trace: Sites) -> dict[str, Any]:
     return {name: site["value"] for name, site in trace.items() if site["type"] == "mutable"}

@@ -6,6 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
+from jax.typing import ArrayLike
+
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.keys import SEQUENCES
 from numpyro_yoaso.svi import acceptance, shrinkage
@@ -19,7 +22,7 @@ class Settings:
     draws: str = "iid"
     acceptance: str | None = None
     form: str = "linear"
-    tempering: float | Callable | None = None
+    tempering: float | Callable[[jax.Array], ArrayLike] | None = None
     patience: int = 100
     shrinkage: str | None = None
     average: bool = True
@@ -32,7 +35,13 @@ class Settings:
         given = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
         return cls(tuple(given), **(preset | given))
 
-    def check(self, model: Callable, static_kwargs: dict, owner: str, has_optimizer: bool) -> None:
+    def check(
+        self,
+        model: Callable[..., Any],
+        static_kwargs: dict[str, Any],
+        owner: str,
+        has_optimizer: bool,
+    ) -> None:
         options.check_no_collision(model, self.given, owner)
         options.check_choice("draws", self.draws, ("iid", *SEQUENCES))
         options.check_choice("acceptance", self.acceptance, acceptance.RULES)

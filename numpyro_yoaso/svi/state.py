@@ -1,8 +1,13 @@
 """What is carried from step to step."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+
+if TYPE_CHECKING:  # These modules import this one.
+    from numpyro_yoaso.svi.acceptance import AcceptanceState
+    from numpyro_yoaso.svi.averaging import Trend
+    from numpyro_yoaso.svi.shrinkage import Moments
 
 
 class State(NamedTuple):
@@ -20,7 +25,7 @@ class State(NamedTuple):
     average: jax.Array  # what `get_params` reports
     num_finite: jax.Array
     failures_in_a_row: jax.Array
-    acceptance: Any
-    trend: Any
-    shrinkage: Any
+    acceptance: "AcceptanceState"
+    trend: "Trend | None"
+    shrinkage: "Moments | None"
     transport: Any = None  # the map through which the parameters act, if a warm-up made one

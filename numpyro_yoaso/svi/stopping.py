@@ -4,7 +4,7 @@ It rests on gradients, so a constant in the log density cannot change it.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from numpyro_yoaso.core.keys import MIRRORED_DRAWS
 from numpyro_yoaso.svi.estimate import Estimate, FixedDraws, Request, estimate
 from numpyro_yoaso.svi.loop import Loop
-from numpyro_yoaso.svi.preconditioner import Factor
+from numpyro_yoaso.svi.preconditioner import Array, Factor
 
 GROUPS = 8
 _SEARCH_EVALUATIONS = 60
@@ -65,14 +65,14 @@ class Estimator:
 
     def at(
         self,
-        x: Any,
+        x: Array,
         num_draws: int,
         *,
-        seed: Any = None,
+        seed: np.ndarray | None = None,
         factor: Factor | None = None,
         max_evaluations: int = 1,
-        displacement: Any = None,
-        true_gradient: Any = None,
+        displacement: Array | None = None,
+        true_gradient: Array | None = None,
     ) -> Estimate:
         in_a_sweep = 2 * self.fixed.sweep.length
         unit = in_a_sweep if 2 < in_a_sweep <= num_draws else MIRRORED_DRAWS
@@ -90,10 +90,10 @@ class Estimator:
         )
         loop = self.loop
         found = jax.device_get(loop.call(estimate, self.fixed, request, loop.state.mutable_state))
-        loop.evaluations += int(found.evaluations) * request.num_draws
+        loop.evaluations += int(found.evaluations) * int(request.num_draws)
         return found
 
-    def gap(self, x: Any, factor: Factor, num_draws: int) -> Gap:
+    def gap(self, x: Array, factor: Factor, num_draws: int) -> Gap:
         groups = [self.at(x, num_draws // GROUPS, factor=factor) for _ in range(GROUPS)]
         if not all(np.isfinite(group.loss) for group in groups):
             return Gap(np.inf, np.inf, self.zeros, self.zeros)
@@ -109,7 +109,7 @@ class Estimator:
         sweep = self.fixed.sweep
         return bool(sweep.plates) and steps >= _PASSES_BEFORE_SWEEPS * sweep.steps_in_a_pass
 
-    def newton_step(self, x: Any, factor: Factor, gap: Gap) -> Any:
+    def newton_step(self, x: Array, factor: Factor, gap: Gap) -> Array:
         """Where a Newton step leads.
 
         Each parameter's step is shrunk by the share of its gradient that is noise.
@@ -121,7 +121,9 @@ class Estimator:
         step = np.clip(-weights[owner] * gap.gradient, -1, 1).astype(self.zeros.dtype)
         return self.at(x, 0, factor=factor, displacement=step).point
 
-    def hidden_gain(self, x: Any, factor: Factor, gap: Gap, num_draws: int) -> tuple[float, Any]:
+    def hidden_gain(
+        self, x: Array, factor: Factor, gap: Gap, num_draws: int
+    ) -> tuple[float, Array]:
         """What can be gained along a Newton step, and the point where.
 
         The learned curvature can miss a long flat valley, where a small gradient hides a large gap.
@@ -146,10 +148,11 @@ class Estimator:
         better = along(descent / (descent + ascent), 0).point
         return self.difference(x, better, num_draws), better
 
-    def gain_ahead(self, x: Any, earlier: Any, num_draws: int) -> tuple[float, Any]:
+    def gain_ahead(self, x: Array, earlier: Array, num_draws: int) -> tuple[float, Array]:
         """The same, along the way that the fit has come since `earlier`.
 
-        A diagonal curvature misses a valley in which many parameters must move together.
+        A diagonal curvature misses a valley in which many parameters must move together, and so
+        does L-BFGS on a few minibatches.
         """
         way, seed = np.asarray(x) - earlier, self.new_seed()
         here, behind = (self.at(p, num_draws, seed=seed).gradient @ way for p in (x, earlier))
@@ -158,7 +161,7 @@ class Estimator:
         better = x + np.clip(here / (behind - here), -1, 4) * way
         return self.difference(x, better, num_draws), better
 
-    def gain_in_levels(self, x: Any) -> tuple[float, Any]:
+    def gain_in_levels(self, x: Array) -> tuple[float, Array]:
         """The same, for a Newton step that shifts whole sites.
 
         Group effects trade their common level against an intercept, which no diagonal can see.
@@ -186,7 +189,7 @@ class Estimator:
             better = points[np.argmin(losses)]
         return 0.0 if better is x else self.difference(x, better, 2 * count), better
 
-    def difference(self, x: Any, better: Any, num_draws: int) -> float:
+    def difference(self, x: Array, better: Array, num_draws: int) -> float:
         """The loss at `x` less that at `better`, on common draws."""
         seed = self.new_seed()
         here, there = (self.at(point, num_draws, seed=seed) for point in (x, better))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.svi.averaging import polynomial_average
 from numpyro_yoaso.svi.geometry import Geometry
-from numpyro_yoaso.svi.objective import Evaluation, Optimizer, parts
+from numpyro_yoaso.svi.objective import Evaluation, Optimizer, Probe, parts
 from numpyro_yoaso.svi.preconditioner import Factor, Preconditioner
 
 _RATE = 0.2
@@ -40,12 +40,6 @@ class TunerState(NamedTuple):
     def share(self) -> jax.Array:
         """The share of steps that touch each entry: below 1 for subsampled local parameters."""
         return (self.visits + 1) / (self.steps + 1)
-
-
-class Probe(NamedTuple):
-    point: jax.Array
-    signs: jax.Array
-    is_due: jax.Array
 
 
 @parts()

@@ -1,12 +1,9 @@
 """Warm-ups: L-BFGS on a few fixed draws finds the posterior's place and scale, where it can."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.compat import is_transforming
@@ -31,7 +28,7 @@ def warm_up(
     if method == "shrink":
         return call(_shrink_start, fixed, tuner, state)
 
-    def visit(origin: jax.Array, minimizes: Any) -> tuple[jax.Array, Estimate]:
+    def visit(origin: jax.Array, minimizes: ArrayLike) -> tuple[jax.Array, Estimate]:
         request = call(_request, tuner, state, origin, minimizes)
         found = call(estimate, fixed, request, state.mutable_state)
         return found.point, found
@@ -83,10 +80,11 @@ def _shrink_start(fixed: FixedDraws, tuner: Tuner, state: State) -> State:
     x, geometry = state.anchor, tuner.geometry
     is_location = geometry.layout.mask(geometry.locations)
     on_a_draw = state.mutable_state, state.point_seed, state.step, jnp.zeros((), x.dtype)
-    scaled: Callable = functools.partial(jnp.where, is_location)
     factors = jnp.array(_SHRINKAGES, x.dtype)
-    losses = jax.lax.map(lambda by: fixed.draw(scaled(by * x, x), *on_a_draw).loss, factors)
+    losses = jax.lax.map(
+        lambda by: fixed.draw(jnp.where(is_location, by * x, x), *on_a_draw).loss, factors
+    )
     costs = jnp.nan_to_num(losses, nan=jnp.inf) + is_location.sum() * jnp.arange(len(factors))
-    x = scaled(factors[jnp.argmin(costs)] * x, x)
+    x = jnp.where(is_location, factors[jnp.argmin(costs)] * x, x)
     moved = state._replace(optim_state=tuner.place(state.optim_state, x), anchor=x, average=x)
     return select(state.step == 0, moved, state)
