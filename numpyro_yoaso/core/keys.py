@@ -71,7 +71,7 @@ def seed_of(rng_key: jax.Array) -> jax.Array:
     """Two seed words from an ordinary key, typed or not, however many words it has."""
     words = jax.random.key_data(rng_key)
     if words.shape[-1] == 1:
-        return jnp.concatenate([words, points.mix(words)], -1)
+        return jnp.concatenate([words, ~words * _CHILD_MULTIPLIERS[0]], -1)
     seed = words[..., -2:]
     for i in range(words.shape[-1] - 2):
         seed = points.mix(seed ^ words[..., i, None])
