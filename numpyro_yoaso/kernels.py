@@ -1,37 +1,43 @@
 """NumPyro's `SVI` contract and `fit`, and the three kernels: presets of one step."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer import ELBO, SVI, Trace_ELBO
+from numpyro.infer.svi import SVIState
 from numpyro.optim import SGD, Minimize
 from tqdm import tqdm
 
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.errors import Interrupted, warn_about
+from numpyro_yoaso.core.layout import Args, Kwargs, Layout, Params, Shape
 from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.density.arguments import adapt_arguments, array_shapes, model_call
 from numpyro_yoaso.density.slips import check_model
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.svi import mapped as transported
+from numpyro_yoaso.guides.mapping import MapFrame
+from numpyro_yoaso.laplace.build import NoMap
+from numpyro_yoaso.svi.assembly import Assembly, ParamFrame, Setup
 from numpyro_yoaso.svi.convergence import INTERRUPTED, UNTESTED, Goal, Outcome
-from numpyro_yoaso.svi.general import Assembly, Setup
 from numpyro_yoaso.svi.initialize import initialize
 from numpyro_yoaso.svi.loop import Loop, NoProgress, scan_steps
-from numpyro_yoaso.svi.mapped import TransportAssembly, TransportSetup
+from numpyro_yoaso.svi.mapped import MapAssembly, check_mappable, wants_a_map
 from numpyro_yoaso.svi.parts import Parts, with_cause
 from numpyro_yoaso.svi.plan import Plan
 from numpyro_yoaso.svi.settings import Settings
 from numpyro_yoaso.svi.state import State
 
 __all__ = ["QMCSVI", "YOASOVI", "JamesSteinSVI"]
+
+# The parts of one call, and its first state. That has no frame until it is handed out.
+Started = tuple[Assembly | MapAssembly, State]
 
 
 class Kernel(SVI):
@@ -43,7 +49,7 @@ class Kernel(SVI):
         last_result: The result of the latest `run` or `fit`, also after Ctrl-C.
     """
 
-    loss: Any
+    loss: ELBO
     _preset: ClassVar[dict[str, str]] = {}
 
     def __init__(
@@ -51,7 +57,7 @@ class Kernel(SVI):
         model: Callable,
         guide: Callable | None = None,
         optim: Any = None,
-        loss: Any = None,
+        loss: ELBO | None = None,
         **keywords: Any,
     ) -> None:
         settings = Settings.take_from(keywords, **self._preset)
@@ -69,7 +75,6 @@ class Kernel(SVI):
                 "shrink or average. Leave out optim: the kernel then starts with its own L-BFGS."
             )
         settings.check(model, keywords, type(self).__name__, has_optimizer=optim is not None)
-        self.chose_guide = guide is None
         guide = AutoMixed(model) if guide is None else guide
         super().__init__(model, guide, SGD(0.0) if optim is None else optim, loss)
         self.static_kwargs = keywords
@@ -77,58 +82,59 @@ class Kernel(SVI):
             self.optim = None
         self.settings = settings
         self.last_result: Result | None = None
-        self._chosen_loss: Any = None
+        self._chosen_loss: ELBO | None = None
         if loss is None:
             self.loss = self._chosen_loss = Trace_ELBO()
-        self._setups: dict[type, Setup | TransportSetup] = {}
+        self._setups: dict[Layout | None, Setup] = {}
         self.plan: Plan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_setups": {}, "constrain_fn": None}
 
-    def _setup_for(self, state: State) -> Setup | TransportSetup:
-        kind = Setup if getattr(state, "transport", None) is None else TransportSetup
-        if kind not in self._setups:
-            raise RuntimeError(
-                "The kernel has not seen this state's model and data yet. Call init first, or pass "
-                "the state to run or fit as init_state."
-            )
-        return self._setups[kind]
-
     @contextlib.contextmanager
-    def _parts(self, args: tuple, kwargs: dict, forward_mode: bool = False) -> Iterator[Parts]:
+    def _parts(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        forward_mode: bool = False,
+        init_params: Params | None = None,
+    ) -> Iterator[Parts]:
         kwargs = dict(**kwargs, **self.static_kwargs)
         with model_call(self.model, args, kwargs):
             given = self.model, self.guide, self.optim, self.loss, self.settings
             arguments = adapt_arguments(self.model, args, kwargs)
-            yield Parts(*given, *arguments, forward_mode, Compiler.of(self))
+            yield Parts(*given, *arguments, forward_mode, Compiler.of(self), init_params or {})
 
     def _start(
         self,
         parts: Parts,
         rng_key: jax.Array,
-        init_params: dict | None,
-        init_state: Any = None,
-        warm_up: Callable[[], tuple[TransportAssembly, State] | str] | None = None,
-        counts_steps: bool = True,
-    ) -> tuple[Assembly | TransportAssembly, State]:
+        init_state: State | SVIState | None = None,
+        make_map: Callable[[], Started] | None = None,
+    ) -> Started:
         """Read the model anew. A resumed state needs that too, as the kernel may be fresh."""
         if isinstance(self.guide, AutoMixed):
-            self.guide.adopt(self.guide.read(parts.args, parts.kwargs))
-        started: tuple[Assembly | TransportAssembly, State] | str = ""
-        if getattr(init_state, "transport", None) is not None:
-            started = transported.resume(parts, init_state) or ""
-        elif warm_up and init_state is None:
-            reason = transported.obstacle(parts, counts_steps)
-            started = warm_up() if reason is None else reason
-        if isinstance(started, str):
-            rng_key = rng_key if init_state is None else init_state.rng_key
+            self.guide.adopt(self.guide.reading_of(parts.traced))
+        frame, obstacle = getattr(init_state, "frame", None), ""
+        rng_key = rng_key if init_state is None else init_state.rng_key
+        started: Started | None = None
+        try:
+            if wants_a_map(parts) and isinstance(frame, MapFrame):
+                check_mappable(parts, counts_steps=False)
+                started = MapAssembly.resume(parts, frame, rng_key)
+            elif wants_a_map(parts) and make_map and init_state is None:
+                started = make_map()
+        except NoMap as error:
+            obstacle = str(error)
+        if started is None:
             chooses_loss = self.loss is self._chosen_loss
-            started = initialize(parts, rng_key, init_params, chooses_loss, started)
-            self.loss, self.constrain_fn = started[0].parts.loss, started[0].setup.constrain
+            own, _ = started = initialize(parts, rng_key, chooses_loss, obstacle)
+            self.loss, self.constrain_fn = own.parts.loss, own.frame.constrain
             self._chosen_loss = self.loss if chooses_loss else None
+            self._setups.pop(own.frame.layout, None)  # The latest comes last.
+            self._setups[own.frame.layout] = own.setup
         assembly, state = started
-        self._setups[type(assembly.setup)], self.plan = assembly.setup, assembly.plan
+        self.plan = assembly.plan
         if init_state is None:
             return assembly, state
         resumed = assembly.adopt(init_state)
@@ -137,21 +143,45 @@ class Kernel(SVI):
                 "init_state is from a kernel with another guide, optimizer, options or data "
                 "shapes. To start from its parameters, pass init_params=result.params."
             )
-        return assembly, jax.tree.map(jnp.asarray, resumed)
+        return assembly, jax.device_put(resumed._replace(frame=None))
+
+    def _assemble(self, parts: Parts, state: State | SVIState) -> Started:
+        """For one more step from a state, on its own frame."""
+        frame = getattr(state, "frame", None)
+        assembly: Assembly | MapAssembly
+        if isinstance(frame, MapFrame):
+            assembly = MapAssembly(parts, frame)
+        elif setup := self._setups.get(
+            frame.layout if frame else next(reversed(self._setups), None)
+        ):
+            assembly = Assembly(parts, dataclasses.replace(setup, frame=frame or setup.frame))
+        else:
+            raise RuntimeError(
+                "The kernel has not seen this state's model and data yet. Call init first, or pass "
+                "the state to run or fit as init_state."
+            )
+        return assembly, assembly.adopt(state)._replace(frame=None)
 
     def init(
-        self, rng_key: jax.Array, *args: Any, init_params: dict | None = None, **kwargs: Any
+        self, rng_key: jax.Array, *args: Any, init_params: Params | None = None, **kwargs: Any
     ) -> State:
         """The first state, as in `SVI.init`."""
         options.check_start(rng_key)
-        with self._parts(args, kwargs) as parts:
-            return self._start(parts, rng_key, init_params)[1]
+        with self._parts(args, kwargs, init_params=init_params) as parts:
+            assembly, state = self._start(parts, rng_key)
+            return state._replace(frame=assembly.frame)
 
-    def get_params(self, svi_state: State) -> dict[str, Any]:
+    def get_params(self, svi_state: State) -> Params:
         """The constrained parameters: the average of the iterates, unless `average=False`."""
         if not isinstance(svi_state, State):
             return super().get_params(svi_state)
-        return self._setup_for(svi_state).params(Compiler.of(self), svi_state)
+        frame, x = svi_state.frame, svi_state.average
+        if np.ndim(x) > 1:
+            return jax.vmap(self.get_params)(svi_state)
+        if isinstance(frame, ParamFrame):
+            return Compiler.of(self)(ParamFrame.params, frame, x)
+        assert frame
+        return frame.params(x) if is_transforming() else jax.device_put(frame.params(np.asarray(x)))
 
     def update(
         self,
@@ -162,10 +192,10 @@ class Kernel(SVI):
     ) -> tuple[State, jax.Array]:
         """One step, as in `SVI.update`. If it is not finite, it is skipped and its loss is NaN."""
         with self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            assembly = self._setup_for(svi_state).assemble(parts)
-            state = assembly.warm_up(assembly.adopt(svi_state))
-            state, (loss, _) = assembly.update(assembly.objective(state), state)
-            return state, loss
+            assembly, state = self._assemble(parts, svi_state)
+            state = assembly.warm_up(state)
+            state, (loss, _) = assembly.updater(state)(state)
+            return state._replace(frame=assembly.frame), loss
 
     def stable_update(self, svi_state: State, *args: Any, **kwargs: Any) -> tuple[State, jax.Array]:
         """The same as `update`, which is always stable."""
@@ -174,8 +204,8 @@ class Kernel(SVI):
     def evaluate(self, svi_state: State, *args: Any, **kwargs: Any) -> jax.Array:
         """The loss at `get_params(svi_state)`, on the draws that the next step would use."""
         with self._parts(args, kwargs) as parts:
-            assembly = self._setup_for(svi_state).assemble(parts)
-            return assembly.evaluate(assembly.adopt(svi_state))
+            assembly, state = self._assemble(parts, svi_state)
+            return assembly.evaluate(state)
 
     def run(
         self,
@@ -186,7 +216,7 @@ class Kernel(SVI):
         stable_update: bool = False,
         forward_mode_differentiation: bool = False,
         init_state: State | None = None,
-        init_params: dict | None = None,
+        init_params: Params | None = None,
         **kwargs: Any,
     ) -> Result:
         """Take exactly `num_steps` steps, as in `SVI.run`. Updates are always stable.
@@ -198,16 +228,18 @@ class Kernel(SVI):
         options.check_count("num_steps", num_steps)
         self.last_result, is_traced = None, is_transforming()
         bar = tqdm(desc="reading the model", total=num_steps, disable=is_traced or not progress_bar)
-        with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            warm_up = functools.partial(transported.start, parts, rng_key, init_params, 1, bar)
+        with bar, self._parts(args, kwargs, forward_mode_differentiation, init_params) as parts:
+            make_map = functools.partial(
+                MapAssembly.start, parts, rng_key, 1, bar, counts_steps=True
+            )
             assembly, state = self._start(
-                parts, rng_key, init_params, init_state, None if is_traced else warm_up
+                parts, rng_key, init_state, None if is_traced else make_map
             )
             if is_traced:
-                update = functools.partial(assembly.update, assembly.objective(state))
+                update = assembly.updater(state)
                 state = assembly.warm_up(state)
                 state, losses, trace = scan_steps(update, state, num_steps)
-                return self._result(parts, state, losses, trace, UNTESTED)
+                return self._result(assembly, state, losses, trace, UNTESTED)
 
             def take_steps(loop: Loop) -> Outcome:
                 loop.announce("warm-up")
@@ -224,7 +256,7 @@ class Kernel(SVI):
         max_steps: int | None = None,
         tolerance: float | None = None,
         num_starts: int | None = None,
-        init_params: dict | None = None,
+        init_params: Params | None = None,
         init_state: State | None = None,
         progress_bar: bool = True,
         forward_mode_differentiation: bool = False,
@@ -257,25 +289,30 @@ class Kernel(SVI):
             )
         self.last_result = None
         bar = tqdm(desc="reading the model", unit=" steps", disable=not progress_bar)
-        with bar, self._parts(args, kwargs, forward_mode_differentiation) as parts:
-            check_model(parts.call, parts.run)
-            warm_up = functools.partial(
-                transported.start, parts, rng_key, init_params, num_starts, bar
+        with bar, self._parts(args, kwargs, forward_mode_differentiation, init_params) as parts:
+            count = num_starts or (1 if init_params else None)
+            check = functools.cache(lambda: check_model(parts.call, parts.traced))
+            # The check runs while the map's programs compile.
+            make_map = functools.partial(
+                MapAssembly.start, parts, rng_key, count, bar, meanwhile=check
             )
-            assembly, state = self._start(parts, rng_key, init_params, init_state, warm_up, False)
+            assembly, state = self._start(parts, rng_key, init_state, make_map)
+            check()
+
+            def params_of(state: State) -> Params:
+                return self.get_params(state._replace(frame=assembly.frame))
+
             plan, is_published = assembly.plan, self.settings.acceptance == "published"
+            patience = self.settings.patience if is_published else None
             goal = Goal(
-                max_steps or plan.max_steps,
-                tolerance or plan.tolerance,
-                self.settings.patience if is_published else None,
-                self.get_params,
+                max_steps or plan.max_steps, tolerance or plan.tolerance, patience, params_of
             )
-            count = num_starts or (1 if init_params else plan.num_starts)
             loop = assembly.loop(state, bar)
 
             def converge(loop: Loop) -> Outcome:
-                outcome = assembly.converge(loop, goal, count)
-                return with_cause(outcome, parts, self.get_params(loop.state))
+                return with_cause(
+                    assembly.converge(loop, goal, count), parts, params_of(loop.state)
+                )
 
             result = self._drive(converge, assembly, loop)
         result.num_evaluations = loop.evaluations
@@ -283,13 +320,11 @@ class Kernel(SVI):
         return result
 
     def _drive(
-        self, task: Callable[[Loop], Outcome], assembly: Assembly | TransportAssembly, loop: Loop
+        self, task: Callable[[Loop], Outcome], assembly: Assembly | MapAssembly, loop: Loop
     ) -> Result:
-        parts = assembly.parts
-
         def finish(outcome: Outcome) -> Result:
             progress = loop.progress
-            result = self._result(parts, progress.state, *progress.losses_and_trace(), outcome)
+            result = self._result(assembly, progress.state, *progress.losses_and_trace(), outcome)
             self.last_result = result
             return result
 
@@ -301,17 +336,23 @@ class Kernel(SVI):
             raise assembly.explain(loop.state) from None
 
     def _result(
-        self, parts: Parts, state: State, losses: jax.Array, trace: Trace, outcome: Outcome
+        self,
+        assembly: Assembly | MapAssembly,
+        state: State,
+        losses: jax.Array,
+        trace: Trace,
+        outcome: Outcome,
     ) -> Result:
+        state, parts = state._replace(frame=assembly.frame), assembly.parts
         shapes = array_shapes(self.model, parts.args, parts.kwargs)
         return Result(
-            self.get_params(state), state, losses, trace, *outcome[:3], shapes, None, outcome.rivals
+            self.get_params(state), state, losses, trace, data_shapes=shapes, **outcome._asdict()
         )
 
 
-def _form(state: State) -> tuple:
+def _form(state: State) -> tuple[jax.tree_util.PyTreeDef, list[Shape]]:
     """The state's structure and shapes, whichever kind of key it holds."""
-    leaves, structure = jax.tree.flatten(state._replace(rng_key=state.step))
+    leaves, structure = jax.tree.flatten(state._replace(rng_key=state.step, frame=None))
     return structure, [np.shape(leaf) for leaf in leaves]
 
 

@@ -11,15 +11,13 @@ PACKAGE = ROOT / "numpyro_yoaso"
 MAY_IMPORT = {
     "core": set(),
     "distributions": {"core"},
-    "model": {"core", "distributions"},
-    "guides": {"core", "model"},
-    "objectives": {"core", "model"},
-    "optim": {"core"},
-    "fitting": {"core", "optim"},
-    "posterior": {"core", "model", "guides"},
-    "analysis": {"core", "model", "posterior"},
+    "density": {"core", "distributions"},
+    "laplace": {"core", "density"},
+    "chains": {"core", "density", "laplace"},
+    "guides": {"core", "density", "laplace"},
+    "svi": {"core", "density", "laplace", "guides"},
+    "analysis": {"core", "density", "laplace", "guides", "chains"},
 }
-MAY_IMPORT["assembly"] = MAY_IMPORT.keys() - {"posterior", "analysis"}
 
 
 def imports(folder):
@@ -38,15 +36,18 @@ def test_each_folder_imports_only_what_it_may():
         assert used <= allowed | {folder}, folder
 
 
-def test_the_optimizers_know_nothing_of_numpyro():
-    for folder in "optim", "fitting":
-        assert "numpyro" not in {parts[0] for parts in imports(PACKAGE / folder)}
+def test_private_names_are_used_in_one_file():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "core" / "compat.py"}:
+        names = re.findall(
+            r"^from (jax\._src|jax\.core|numpyro\.\S+ import .*\b_)", path.read_text(), re.M
+        )
+        assert not names, path
 
 
 def test_the_dependencies_are_what_is_imported():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"\w+", line)[0] for line in project["dependencies"]}
     used = {parts[0] for parts in imports(PACKAGE)} - sys.stdlib_module_names
-    # funsor is needed only with NumPyro's own enumeration, and ArviZ 1.x brings arviz_stats.
-    assert used - declared == {"numpyro_yoaso", "funsor", "arviz_stats"}
+    # ArviZ 1.x brings arviz_stats.
+    assert used - declared == {"numpyro_yoaso", "arviz_stats"}
     assert declared - used == {"h5netcdf", "h5py"}  # which ArviZ 1.x saves with, but leaves out

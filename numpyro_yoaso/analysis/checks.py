@@ -2,16 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
+import jax
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
+from numpyro.primitives import Messenger
 
-from numpyro_yoaso.analysis.sites import latent_sites, samples_by_name
+from numpyro_yoaso.core.compat import Message
 from numpyro_yoaso.core.keys import words_of
+from numpyro_yoaso.core.layout import Shape
 from numpyro_yoaso.core.options import check_no_collision, is_key
 from numpyro_yoaso.density.arguments import model_call
+from numpyro_yoaso.density.density import Traced
+from numpyro_yoaso.density.description import Description, describe
+from numpyro_yoaso.density.sites import Trace
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -41,7 +47,7 @@ def takes_a_fit(function: Function) -> Function:
     return cast(Function, checked)
 
 
-def as_key(rng_key: Any) -> Any:
+def as_key(rng_key: jax.Array | None) -> jax.Array:
     """Either kind of JAX key. None gives a fixed one."""
     if rng_key is None:
         return np.zeros(2, np.uint32)
@@ -50,7 +56,7 @@ def as_key(rng_key: Any) -> Any:
     return rng_key
 
 
-def check_argument_shapes(fitted: dict[str, tuple], given: dict[str, tuple]) -> None:
+def check_argument_shapes(fitted: dict[str, Shape], given: dict[str, Shape]) -> None:
     """Compare the arrays that were passed with those that a `Result` records."""
     for name in {**fitted, **given}:
         if name not in given:
@@ -64,66 +70,69 @@ def check_argument_shapes(fitted: dict[str, tuple], given: dict[str, tuple]) -> 
         raise ValueError(f"Argument {name} {problem}. {PASS_THE_DATA}")
 
 
-def check_against_prototype(prototype: dict, trace: dict) -> None:
-    """Compare a trace of the model with the one that an autoguide kept from the fit."""
-    sizes = {name: site["args"][0] for name, site in prototype.items() if site["type"] == "plate"}
-    for name, site in samples_by_name(prototype).items():
-        # An enumerated site has extra axes in the prototype.
-        if name not in trace or not (site["is_observed"] or not site["fn"].support.is_discrete):
+def check_against_prototype(prototype: Trace, description: Description) -> None:
+    """Compare the model's sites with those that an autoguide kept from the fit."""
+    for name, old in describe(prototype).of_kind("observed", "continuous").items():
+        if (new := description.sites.get(name)) is None:
             continue
-        if site["is_observed"] and not trace[name].get("is_observed"):
+        if old.kind == "observed" and new.kind != "observed":
             raise ValueError(
                 f"Site {name!r} was observed in the fit, but its data are missing. {PASS_THE_DATA}"
             )
-        fitted, given = np.shape(site["value"]), np.shape(trace[name]["value"])
-        if given not in (fitted, _shape_without_subsampling(site, sizes)):
+        for before, now in zip(old.frames, new.frames, strict=False):
+            if before.batch < before.size != now.size:
+                raise ValueError(
+                    f"Plate {now.name!r} was fitted with shape ({before.size},), but has shape "
+                    f"({now.size},). {PASS_THE_DATA}"
+                )
+        if new.broadcast_shape != old.on_all_rows(old.broadcast_shape):
             raise ValueError(
-                f"Site {name!r} was fitted with shape {fitted}, but has shape {given}. "
+                f"Site {name!r} was fitted with shape {old.shape}, but has shape {new.shape}. "
                 + PASS_THE_DATA
             )
-    for name, size in sizes.items():
-        if name in trace and trace[name]["args"][0] != size:
+
+
+class with_fitted_params(Messenger):
+    """Compares each `param` statement with the fitted value that is about to replace it."""
+
+    def __init__(self, fn: Callable, params: Mapping[str, Any]) -> None:
+        super().__init__(fn)
+        self.params = params
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] != "param":
+            return
+        if (name := msg["name"]) not in self.params:
             raise ValueError(
-                f"Plate {name!r} was fitted with shape ({size},), but has shape "
-                f"({trace[name]['args'][0]},). {PASS_THE_DATA}"
+                f"Parameter {name!r} was not fitted, as happens when data are missing. "
+                + PASS_THE_DATA
+            )
+        initial = msg["args"][0] if msg["args"] else None
+        needed, fitted = getattr(initial, "shape", ()), getattr(self.params[name], "shape", ())
+        # init_params may have replaced a scalar initial value with an array.
+        if needed and needed != fitted:
+            raise ValueError(
+                f"Parameter {name!r} was fitted with shape {fitted}, but these arguments need "
+                f"shape {needed}: data are missing or have changed. {PASS_THE_DATA}"
             )
 
 
-def _shape_without_subsampling(site: dict, sizes: dict[str, int]) -> tuple[int, ...]:
-    shape = list(np.shape(site["value"]))
-    for frame in site["cond_indep_stack"]:
-        axis = len(shape) - site["fn"].event_dim + frame.dim
-        if axis >= 0:
-            shape[axis] = sizes.get(frame.name, shape[axis])
-    return tuple(shape)
-
-
-def check_param(site: dict, params: dict[str, Any]) -> None:
-    """Compare a `param` statement with the fitted value that is about to replace it."""
-    name = site["name"]
-    if name not in params:
+def on_all_rows(traced: Traced) -> Traced:
+    if not traced.has_all_rows:
         raise ValueError(
-            f"Parameter {name!r} was not fitted, as happens when data are missing. {PASS_THE_DATA}"
+            f"The model runs only on a minibatch of {', '.join(traced.description.subsampled)}. "
+            "Pass all the rows, and let the plate take them with numpyro.subsample."
         )
-    initial = site["args"][0] if site["args"] else None
-    needed, fitted = getattr(initial, "shape", ()), getattr(params[name], "shape", ())
-    # init_params may have replaced a scalar initial value with an array.
-    if needed and needed != fitted:
-        raise ValueError(
-            f"Parameter {name!r} was fitted with shape {fitted}, but these arguments need shape "
-            f"{needed}: data are missing or have changed. {PASS_THE_DATA}"
-        )
+    return traced
 
 
-def check_sites(model_trace: dict, guide_trace: dict, enumerated: tuple[str, ...]) -> None:
+def check_sites(description: Description, guided: Collection[str]) -> None:
     """Every site of the model must be exactly one of observed, guided and enumerated."""
-    guided, sites = latent_sites(guide_trace), samples_by_name(model_trace)
-    has_data = any(site["is_observed"] for site in sites.values())
-    for name, site in sites.items():
-        if site["is_observed"] and name in guided:
-            raise ValueError(f"Site {name!r} was latent in the fit, but has data. {PASS_THE_DATA}")
-    for name in reversed(latent_sites(model_trace)):
-        if name not in guided and not (name in enumerated and has_data):
+    observed = description.of_kind("observed", "factor")
+    for name in observed.keys() & guided:
+        raise ValueError(f"Site {name!r} was latent in the fit, but has data. {PASS_THE_DATA}")
+    for name, site in reversed(description.latents.items()):
+        if name not in guided and not (site.is_enumerated and observed):
             raise ValueError(
                 f"Site {name!r} is not drawn by the guide, and its data are missing. "
                 f"{PASS_THE_DATA} If it is a latent, add it to the guide."

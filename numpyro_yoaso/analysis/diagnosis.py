@@ -1,5 +1,6 @@
 """Did it work? Measuring a fit."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,12 +8,11 @@ from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
-from numpyro_yoaso.analysis.assessment import assess
 from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
-from numpyro_yoaso.analysis.deviance import dic
+from numpyro_yoaso.analysis.dic import dic
 from numpyro_yoaso.analysis.fitted import restore
+from numpyro_yoaso.analysis.posterior import assess
 from numpyro_yoaso.analysis.report import Diagnosis
-from numpyro_yoaso.analysis.roles import find_roles
 from numpyro_yoaso.core.options import check_count
 
 
@@ -39,7 +39,7 @@ def diagnose(
         kernel: One of this package's kernels, or NumPyro's `SVI`.
         result: What its `fit` or `run` returned, or the state after a loop of `update`.
         *args: The arguments that were fitted.
-        refine: Whether to run the chains. By default they run if the kernel chose the guide, the
+        refine: Whether to run the chains. By default they run if the guide is `AutoMixed`, the
             weights do not clear it, and the work is within the budget.
         num_samples: The draws in each estimate of k-hat: by default 2,000, or as few as 128 for a
             large model. It is repeated up to 20 times, until its mean is clear of the threshold.
@@ -58,12 +58,7 @@ def diagnose(
         check_count("num_samples", num_samples)
         if num_samples < 100:
             raise ValueError(f"num_samples must be at least 100 to fit a tail, not {num_samples}.")
-    fitted, chose_guide = (
-        restore(kernel, result, args, kwargs),
-        getattr(kernel, "chose_guide", False),
-    )
+    fitted, rng_key = restore(kernel, result, args, kwargs), as_key(rng_key)
     with tqdm(disable=not progress_bar, leave=False) as bar:
-        found = assess(
-            fitted, find_roles(fitted), refine, chose_guide, as_key(rng_key), num_samples, bar
-        )
-    return found.report(result, dic(found.draws))
+        posterior = assess(fitted, getattr(result, "rivals", ()), refine, rng_key, num_samples, bar)
+    return Diagnosis.of(posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key))

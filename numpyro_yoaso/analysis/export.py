@@ -1,33 +1,41 @@
 """A fit as ArviZ data."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import xarray
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
-from numpyro_yoaso.analysis.assessment import assess
-from numpyro_yoaso.analysis.batches import SEED, Batched, check_memory, collect, keys_of, seeds
+from numpyro_yoaso.analysis.batches import check_memory, collect, each_draw, seeds
 from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
-from numpyro_yoaso.analysis.draw import Draw, replicated_data, trace_prior, variable_values
-from numpyro_yoaso.analysis.factors import Factors, refuse_unclear
-from numpyro_yoaso.analysis.fitted import restore
-from numpyro_yoaso.analysis.importance import WeightedDraws, resample_indices
-from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, with_sample_coords
+from numpyro_yoaso.analysis.dic import dic
+from numpyro_yoaso.analysis.draws import HostArrays, MappedDraws
+from numpyro_yoaso.analysis.fitted import Fitted, restore
+from numpyro_yoaso.analysis.importance import resample_indices
+from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, sample_coords, select
+from numpyro_yoaso.analysis.observations import Factors, Observation, read_observations
+from numpyro_yoaso.analysis.posterior import Posterior, assess
+from numpyro_yoaso.analysis.quantities import Groups, Wanted, quantities
 from numpyro_yoaso.analysis.report import Diagnosis
-from numpyro_yoaso.analysis.roles import find_roles
 from numpyro_yoaso.analysis.saved import params_dataset
-from numpyro_yoaso.chains.hamiltonian import Chains
+from numpyro_yoaso.core import keys
+from numpyro_yoaso.core.chunks import total
 from numpyro_yoaso.core.compat import arviz_container
-from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.options import check_count, check_flags
 from numpyro_yoaso.core.results import Result
-from numpyro_yoaso.laplace.probe import LANES
+from numpyro_yoaso.core.staging import Staged, stage
+from numpyro_yoaso.density.density import SEED, Arrays
+from numpyro_yoaso.density.gradients import LANES
+from numpyro_yoaso.density.joint import Joint
+from numpyro_yoaso.density.replicas import replicate
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
@@ -103,100 +111,157 @@ def to_arviz(
     if resample and refine:
         raise ValueError("resample and refine are two ways to correct the draws. Choose one.")
     rng_key, refine = as_key(rng_key), False if resample else refine
-    fitted = restore(kernel, result, args, kwargs)
-    roles = find_roles(fitted, factors)
-    refuse_unclear(roles.unclear_factors if log_likelihood else ())
-    labels = Labels(roles.variables, roles.observations, coords or {}, dims or {})
-    kept = dataclasses.replace(roles, variables=select(roles.variables, var_names))
+    fitted = restore(kernel, result, args, kwargs, replicates=posterior_predictive or prior)
+    traced, description = fitted.traced, fitted.traced.description
+    observations = read_observations(fitted.call, traced, factors or {}, is_strict=log_likelihood)
+    variables = description.of_kind("continuous", "discrete", "deterministic")
+    shown = variables | {name: description.sites[name] for name in observations}
+    labels = Labels(shown, observations, coords or {}, dims or {})
+    names, shapes = tuple(select(variables, var_names)), traced.density.shapes
+    sampled = tuple(name for name in observations if name in shapes["replica"])
+    terms = tuple((name, each.terms) for name, each in observations.items())
+    wanted = Wanted(names, terms * log_likelihood, sampled * posterior_predictive)
+    _warn_of_unsampled({n: why for n, why in traced.unsampled.items() if n in observations})
 
-    def per_draw(seed: jax.Array, latents: dict) -> dict[str, dict]:
-        draw, keys = Draw(fitted, roles, seed, latents), keys_of(seed, 6)[3:]
-        groups = {"posterior": variable_values(draw.model_trace, kept)}
-        if log_likelihood:
-            groups["log_likelihood"] = draw.log_likelihood()
-        if posterior_predictive:
-            groups["posterior_predictive"] = replicated_data(draw.model_trace, roles, keys[0])
-        if prior:
-            trace = trace_prior(fitted, keys[1])
-            groups["prior"] = variable_values(trace, kept)
-            groups["prior_predictive"] = replicated_data(trace, roles, keys[2])
-        return groups
-
-    program = Batched(fitted.call, per_draw, num_samples, SEED, roles.examples)
-    check_memory(program.shapes, num_samples, _HOW_TO_ASK_FOR_LESS)
-    with tqdm(disable=not progress_bar, leave=False) as bar:
-        chose_guide = getattr(kernel, "chose_guide", False)
-        found = assess(fitted, roles, refine, chose_guide, rng_key, None, bar)
-        report = found.report(result)
-        if found.chains:
-            latents, stats = _corrected(found.chains, num_samples, rng_key, bar)
-        else:
-            latents, stats = _own(found.draws, report, num_samples, resample)
-        shape = next(iter(stats.values())).shape
-        bar.set_description_str("exporting")
-        bar.reset(count := math.prod(shape))
-        # Predictions go by position, so a draw that resampling repeats gets new ones each time.
-        chunks = _chain(program, seeds(rng_key, 1, np.arange(count)), latents, roles.guided)
-        groups = collect(chunks, program.shapes, count, bar)
-
-    observed = {
-        name: site.unmasked(site.value)
-        for name, site in roles.observations.items()
-        if not site.is_factor
+    of_prior = _prior_program(fitted, names, sampled) if prior else None
+    sizes = {
+        "posterior": {name: shapes["value"][name] for name in names},
+        "log_likelihood": {name: shapes["log_prob"][name] for name, _ in wanted.terms},
+        "posterior_predictive": {name: shapes["replica"][name] for name in wanted.replicas},
     }
-    attrs = _verdict(report) | {"resampled": int(resample), "refined": int(bool(found.chains))}
-    attrs["distinct_draws"] = len(np.unique(stats.pop("id"))) if "id" in stats else count
+    check_memory(sizes | (of_prior.shapes if of_prior else {}), num_samples, _HOW_TO_ASK_FOR_LESS)
+
+    with tqdm(disable=not progress_bar, leave=False) as bar:
+        posterior = assess(fitted, getattr(result, "rivals", ()), refine, rng_key, None, bar)
+        report = Diagnosis.of(
+            posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key)
+        )
+        if posterior.chains:
+            draws = _corrected(fitted, posterior, num_samples, bool(wanted.replicas), bar)
+        else:
+            draws = _own(fitted, posterior, report, rng_key, num_samples, resample)
+        bar.set_description_str("exporting")
+        bar.reset((count := math.prod(draws.shape)) * (1 + prior))
+        given = fitted.call, draws.joint, fitted.draws.held, wanted, rng_key, draws.inputs, count
+        groups = collect(_unmasked(quantities(*given), observations), count, bar)
+        if of_prior:
+            own = seeds(rng_key, 2, np.arange(count))
+            chunks = each_draw(fitted.call, of_prior, of_prior.width, [(own,)])
+            groups |= collect(_unmasked(chunks, observations), count, bar)
+
+    lp, stats = total(groups.pop("sample_stats")["lp"]).reshape(draws.shape), dict(draws.stats)
+    stats |= (
+        {"lp": lp} if posterior.chains else {"log_p": lp, "log_q": lp - stats.pop("log_weight")}
+    )
+    observed = {
+        n: each.unmasked(each.value[None])[0]
+        for n, each in observations.items()
+        if each.value is not None
+    }
+    attrs = _verdict(report) | {"resampled": int(resample), "refined": int(bool(posterior.chains))}
     datasets = {
-        **{group: labels.dataset(arrays, shape[0]) for group, arrays in groups.items()},
+        **{group: labels.dataset(arrays, draws.shape[0]) for group, arrays in groups.items()},
         "observed_data": labels.dataset(observed),
         **_records(result, stats),
-        "params": params_dataset(fitted.params, roles.model_params),
+        "params": params_dataset(fitted.params, tuple(description.names_of("param", "mutable"))),
     }
-    return arviz_container({name: data for name, data in datasets.items() if data}, attrs)
+    datasets = {name: data for name, data in datasets.items() if data}
+    return arviz_container(datasets, attrs | {"distinct_draws": draws.num_distinct})
 
 
-def _corrected(chains: Chains, count: int, rng_key: Any, bar: tqdm) -> tuple[Iterator, dict]:
-    """The latents in chunks, and each draw's statistics."""
-    flat, *stats = draws = chains.take(-(-count // LANES), bar)
-    flat = flat.reshape(-1, flat.shape[-1])
-    latents = chains.target.completer(len(flat))(seeds(rng_key, 2, np.arange(len(flat))), flat)
-    return latents, dict(zip(draws._fields[1:], stats, strict=True))
+class _Chosen(NamedTuple):
+    """The draws to export, as inputs of `joint`. `shape` counts the chains, then their draws."""
+
+    joint: Joint
+    inputs: Iterable[HostArrays]
+    shape: tuple[int, ...]
+    stats: HostArrays
+    num_distinct: int
+
+
+def _corrected(
+    fitted: Fitted, posterior: Posterior, count: int, replicates: bool, bar: tqdm
+) -> _Chosen:
+    assert posterior.chains and posterior.packing
+    stats = posterior.chains.take(-(-count // LANES), bar)._asdict()
+    *shape, size = (latents := stats.pop("latents")).shape
+    is_unconstrained = isinstance(fitted.draws, MappedDraws)
+    joint = fitted.draws.joint if is_unconstrained else fitted.retraced(replicates=replicates)[1]
+    inputs = posterior.packing.split(latents.reshape(-1, size))
+    return _Chosen(joint, [inputs], tuple(shape), stats, math.prod(shape))
 
 
 def _own(
-    draws: WeightedDraws, report: Diagnosis, count: int, resample: bool
-) -> tuple[Iterator, dict]:
+    fitted: Fitted,
+    posterior: Posterior,
+    report: Diagnosis,
+    rng_key: jax.Array,
+    count: int,
+    resample: bool,
+) -> _Chosen:
     if resample and report.khat >= report.khat_threshold:
         raise ValueError(
             f"Resampling needs a Pareto k-hat below {report.khat_threshold}, and this fit has "
             f"{report.khat:.2f}. {' '.join(report.advice)}"
         )
-    draws.extend_to(count * (POOL_FACTOR if resample else 1))
-    record, rng = draws.record, np.random.default_rng(words_of(draws.rng_key))
-    ids = resample_indices(record.log_weights, count, rng) if resample else np.arange(count)
-    stats = {"log_p": record.log_p[ids], "log_q": record.log_q[ids], "id": ids}
-    return draws.latents(ids), {name: values[None] for name, values in stats.items()}
+    draws, log_weights, ids = fitted.draws, posterior.weights.log_weights, np.arange(count)
+    if len(more := np.arange(len(log_weights), count * (POOL_FACTOR if resample else 1))):
+        log_weights = np.concatenate([log_weights, *(own for own, _ in draws.weigh(rng_key, more))])
+    if resample:
+        ids = resample_indices(log_weights, count, np.random.default_rng(keys.words_of(rng_key)))
+    stats = {"log_weight": log_weights[None, ids]}
+    return _Chosen(draws.joint, draws.inputs(rng_key, ids), (1, count), stats, len(np.unique(ids)))
 
 
-def _chain(program: Batched, seeds: np.ndarray, latents: Iterator[dict], names: tuple) -> Iterator:
-    """`program` on each chunk of latents, with the seeds in their order."""
-    done = 0
-    for chunk in latents if names else [{}]:
-        count = len(chunk[names[0]]) if names else len(seeds)
-        yield from program(seeds[done : done + count], {name: chunk[name] for name in names})
-        done += count
+def _unmasked(
+    chunks: Iterable[Groups], observations: Mapping[str, Observation]
+) -> Iterator[Groups]:
+    for chunk in chunks:
+        for arrays in (arrays for group, arrays in chunk.items() if group != "sample_stats"):
+            arrays |= {n: observations[n].unmasked(arrays[n]) for n in arrays.keys() & observations}
+        yield chunk
 
 
-def _records(result: SVIRunResult, stats: dict[str, np.ndarray]) -> dict[str, Any]:
-    import xarray
+def _prior_program(fitted: Fitted, names: Sequence[str], sampled: Sequence[str]) -> Staged:
+    """From a seed to a run of the model that draws its own latents."""
+    run = fitted.traced.run.but(rows=fitted.traced.description.all_rows)
 
+    def draw(seed: jax.Array) -> dict[str, Arrays]:
+        own, *others = jax.random.split(keys.point_key(seed, 0, "iid"), 1 + len(sampled))
+        trace = run.trace(own)
+        return {
+            "prior": {name: jnp.asarray(trace[name]["value"]) for name in names},
+            "prior_predictive": {
+                n: replicate(trace[n], k) for n, k in zip(sampled, others, strict=True)
+            },
+        }
+
+    try:
+        return stage(draw, SEED)
+    except NotImplementedError as error:
+        raise ValueError(
+            "The prior cannot be drawn from, as when it is improper. Leave out prior=True."
+        ) from error
+
+
+def _warn_of_unsampled(reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        warnings.warn(
+            f"Site {name!r} is left out of the predictive draws, as NumPyro cannot draw from its "
+            f"distribution: {reason}",
+            stacklevel=4,
+        )
+
+
+def _records(result: SVIRunResult, stats: HostArrays) -> dict[str, xarray.Dataset]:
     steps = {
         "loss": result.losses,
         **(result.trace._asdict() if isinstance(result, Result) else {}),
     }
     return {
-        "sample_stats": with_sample_coords(
-            xarray.Dataset({name: (SAMPLE_DIMS, value) for name, value in stats.items()})
+        "sample_stats": xarray.Dataset(
+            {name: (SAMPLE_DIMS, value) for name, value in stats.items()},
+            sample_coords(*next(iter(stats.values())).shape),
         ),
         "fit": xarray.Dataset(
             {name: ("step", np.array(values)) for name, values in steps.items()},
@@ -206,9 +271,10 @@ def _records(result: SVIRunResult, stats: dict[str, np.ndarray]) -> dict[str, An
 
 
 def _verdict(report: Diagnosis) -> dict[str, Any]:
-    names = ("verdict", "status", "khat", "khat_sd", "khat_threshold", "kl")
+    names = ("status", "khat", "khat_sd", "khat_threshold", "kl")
     estimates = ("elbo", "elbo_se", "log_evidence", "log_evidence_se")
     attrs = {name: getattr(report, name) for name in (*names, *estimates)}
+    attrs["verdict"] = report.verdict.value
     # netCDF stores neither booleans nor None.
     if report.converged is not None:
         attrs["converged"] = int(report.converged)

@@ -5,15 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_yoaso.core.compat import Message, scan_index
 from numpyro_yoaso.density.sites import base_distribution
 
 
-def extended(site: dict, fitted: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def extended(site: Message, fitted: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The site's value, where `shape` is its new one. In a scan, that of the current step."""
     name, fn, base = site["name"], site["fn"], base_distribution(site["fn"])
     padding = [(0, new - old) for old, new in zip(fitted.shape, shape, strict=True)]
     padded, is_old = jnp.pad(fitted, padding), jnp.pad(np.ones(fitted.shape, bool), padding)
-    if (step := site["infer"].get("_scan_current_index")) is not None:
+    if (step := scan_index(site)) is not None:
         padded, is_old = padded[step], is_old[step]
     fresh = fn(**site["kwargs"])
     event = slice(len(shape) - base.event_dim, None)

@@ -1,25 +1,19 @@
 """Importance weights of the guide's draws: k-hat, the evidence, and resampling."""
 
+import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from numpyro_yoaso.analysis.batches import SEED, Batched, seeds
-from numpyro_yoaso.analysis.draw import Draw
-from numpyro_yoaso.analysis.fitted import Fitted
-from numpyro_yoaso.analysis.roles import Roles
-from numpyro_yoaso.core.chunks import block_sums, total
+from numpyro_yoaso.analysis.draws import GuideDraws, HostArrays
 from numpyro_yoaso.core.compat import pareto_khat, pareto_smooth
 
 DRAWS_PER_REPEAT = 2000
-_TRACKED = 256
-_COSTLY = 2**22  # values in one estimate, past which it is not repeated just to be sure
+_TIME_TO_WEIGH = 1e8  # nanoseconds for one estimate, going by the trace
 MIN_REPEATS, MAX_REPEATS = 3, 20
 # In nats. Half of this still fails the best normal guide for the log of a Gamma(3) variable.
 KHAT_NOISE = 0.2
@@ -37,6 +31,8 @@ def estimate_khat(log_weights: np.ndarray, rng: np.random.Generator) -> float:
     percent, or differ only by rounding, it gives 2 or more. Independent noise on the log weights
     hides such differences, and leaves the shape of a tail as it is.
     """
+    if np.isposinf(log_weights).any():
+        return math.inf
     with warnings.catch_warnings(), np.errstate(invalid="ignore"):
         # A handful of draws holding all the weight gives inf, which says enough.
         warnings.filterwarnings("ignore", "Not enough tail samples")
@@ -53,6 +49,8 @@ def estimate_elbo(log_weights: np.ndarray) -> tuple[float, float]:
 
 def estimate_log_evidence(log_weights: np.ndarray) -> tuple[float, float]:
     """The log of the mean weight and, by the delta method, its standard error."""
+    # A draw whose density is undefined has no weight, but an infinite weight stays so.
+    log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
     with np.errstate(invalid="ignore"):
         estimate = logsumexp(log_weights) - math.log(len(log_weights))
         relative = np.exp(log_weights - estimate)
@@ -74,113 +72,75 @@ def _jitter(log_weights: np.ndarray, scale: float, rng: np.random.Generator) -> 
     return np.where(np.isfinite(log_weights), log_weights + noise, -np.inf)
 
 
-class Record(NamedTuple):
-    """What a `WeightedDraws` keeps of each draw."""
-
-    log_p: np.ndarray
-    log_q: np.ndarray
-    deviance: np.ndarray
-
-    @property
-    def log_weights(self) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return self.log_p - self.log_q
-
-
-class WeightedDraws:
-    """Many draws from the guide, of which only a few sums are kept.
-
-    Args:
-        fitted: The model and guide.
-        roles: Their sites.
-        rng_key: The root of the draws, whose ids count from 0.
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The first draws of a guide, weighed.
 
     Attributes:
-        record: That of all the draws so far.
-        tracked: By continuous site, the entries whose draws are kept.
+        khats: One estimate for each repeat.
+        free: By site, the unconstrained draws of its tracked entries.
+        has_density: False for a point mass, whose weights look perfect and mean nothing.
     """
 
-    def __init__(self, fitted: Fitted, roles: Roles, rng_key: Any) -> None:
-        def per_draw(seed: jax.Array, means: dict, uses_means: jax.Array) -> tuple:
-            draw = Draw(fitted, roles, seed)
-            draw.guided |= {n: jnp.where(uses_means, m, draw.guided[n]) for n, m in means.items()}
-            likelihood = block_sums([*draw.log_likelihood().values()])
-            free = {}
-            for name in roles.continuous:
-                if (value := draw.unconstrained(name).ravel()).size:
-                    count = min(value.size, _TRACKED)
-                    self.tracked[name] = np.arange(count) * value.size // count
-                    free[name] = value[self.tracked[name]]
-            return draw.log_p_terms(), draw.log_q_terms(), likelihood, draw.guided, free
+    log_weights: np.ndarray
+    khats: np.ndarray
+    free: HostArrays
+    has_density: bool
 
-        self.roles, self.rng_key = roles, rng_key
-        self.tracked: dict[str, np.ndarray] = {}
-        self._free: list[dict] = []
-        self._sums = {name: np.zeros(roles.variables[name].shape) for name in roles.continuous}
-        self.program = Batched(
-            fitted.call, per_draw, MIN_REPEATS * DRAWS_PER_REPEAT, SEED, self._sums, np.False_
-        )
-        self.record = Record(*np.empty((3, 0)))
+    @property
+    def khat(self) -> float:
+        return float(self.khats.mean()) if self.has_density else math.inf
 
-    def __len__(self) -> int:
-        return len(self.record.log_p)
+    @property
+    def khat_sd(self) -> float:
+        is_known = len(self.khats) > 1 and math.isfinite(self.khat)
+        return float(self.khats.std(ddof=1)) if is_known else math.nan
 
-    def _weigh(self, ids: np.ndarray, means: dict, uses_means: bool) -> Iterator[tuple]:
-        means = {name: np.broadcast_to(m, (len(ids), *m.shape)) for name, m in means.items()}
-        inputs = seeds(self.rng_key, 0, ids), means, np.full(len(ids), uses_means)
-        for log_p, log_q, likelihood, *latents in self.program(*inputs):
-            yield Record(total(log_p), total(log_q), -2 * total(likelihood)), latents
+    @property
+    def threshold(self) -> float:
+        return khat_threshold(len(self.log_weights) // len(self.khats))
 
-    def extend(self, count: int) -> Record:
-        """Make `count` more draws, and return their record."""
-        records = []
-        for record, (latents, free) in self._weigh(len(self) + np.arange(count), self._sums, False):
-            for name, so_far in self._sums.items():
-                so_far += latents[name].sum(0, dtype=np.float64)
-            self._free.append(free)
-            records.append(record)
-        self.record = Record(*np.concatenate([self.record, *records], axis=1))
-        return Record(*np.concatenate(records, axis=1))
+    @property
+    def elbo(self) -> tuple[float, float]:
+        return estimate_elbo(self.log_weights)
 
-    def latents(self, ids: np.ndarray) -> Iterator[dict]:
-        """These draws again, a chunk at a time."""
-        return (latents for _, (latents, _) in self._weigh(ids, self._sums, False))
+    @functools.cached_property
+    def log_evidence(self) -> tuple[float, float]:
+        return estimate_log_evidence(self.log_weights) if self.has_density else (math.nan, math.nan)
 
-    def tracked_draws(self) -> dict[str, np.ndarray]:
-        """By site, the unconstrained draws of its `tracked` entries."""
-        return {name: np.concatenate([free[name] for free in self._free]) for name in self.tracked}
+    @property
+    def kl(self) -> float:
+        return self.log_evidence[0] - self.elbo[0]
 
-    def at_the_mean(self, count: int) -> Record:
-        """The first draws again, with the continuous latents at their mean."""
-        means = {name: total / len(self) for name, total in self._sums.items()}
-        for name in self.roles.unit_vectors:
-            means[name] /= np.linalg.norm(means[name], axis=-1, keepdims=True)
-        records = [record for record, _ in self._weigh(np.arange(count), means, True)]
-        return Record(*np.concatenate(records, axis=1))
 
-    def extend_to(self, count: int) -> None:
-        if count > len(self):
-            self.extend(count - len(self))
+def affordable_draws(draws: GuideDraws) -> int:
+    """In one estimate of k-hat."""
+    return int(np.clip(_TIME_TO_WEIGH / draws.cost, 128, DRAWS_PER_REPEAT))
 
-    def repeat_khat(self, num_samples: int, stops_early: bool) -> np.ndarray:
-        """k-hat on fresh draws, again and again until its mean is clear of the threshold.
 
-        One estimate is too noisy for a verdict: its standard deviation is about 0.15. With
-        `stops_early`, one is enough if the weights are spread so widely that chains will follow.
-        """
-        threshold = khat_threshold(num_samples)
-        tail_size = min(num_samples / 5, 3 * math.sqrt(num_samples))
-        spread_at_threshold = (1 + threshold) / math.sqrt(tail_size)
-        rng, is_costly = np.random.default_rng(0), num_samples * self.program.one.width > _COSTLY
-        khats: list[float] = []
-        while len(khats) < max(MIN_REPEATS, MAX_REPEATS * min(num_samples / DRAWS_PER_REPEAT, 1)):
-            khats.append(estimate_khat(self.extend(num_samples).log_weights, rng))
-            spread = np.nan_to_num(self.record.log_weights, nan=-1e30).clip(-1e30, 1e30).std()
-            margin = 3 * spread_at_threshold / math.sqrt(len(khats))
-            is_clear = abs(np.mean(khats) - threshold) > margin
-            # Of weights this even, repeats would measure only the noise that is added.
-            is_even = spread < KHAT_NOISE / 2 and np.mean(khats) < threshold
-            is_done = is_clear or is_even if is_costly else is_clear and len(khats) >= MIN_REPEATS
-            if is_done or (stops_early and not spread < 1):
-                break
-        return np.array(khats)
+def weigh(
+    draws: GuideDraws, rng_key: jax.Array, num_samples: int | None, can_correct: bool
+) -> Weights:
+    """k-hat on fresh draws, again and again until its mean is clear of the threshold.
+
+    One estimate is too noisy for a verdict: its standard deviation is about 0.15. If chains
+    `can_correct` the draws, they settle a doubt sooner than many repeats would.
+    """
+    count = num_samples or affordable_draws(draws)
+    threshold, tail_size = khat_threshold(count), min(count / 5, 3 * math.sqrt(count))
+    most = MIN_REPEATS if can_correct else max(MIN_REPEATS, MAX_REPEATS * count // DRAWS_PER_REPEAT)
+    rng, khats = np.random.default_rng(0), []
+    chunks: list[tuple[np.ndarray, HostArrays]] = []
+    for number in range(1, min(most, MAX_REPEATS) + 1):
+        chunks += draws.weigh(rng_key, (number - 1) * count + np.arange(count))
+        log_weights = np.concatenate([own for own, _ in chunks])
+        khats.append(estimate_khat(log_weights[-count:], rng))
+        excess = np.mean(khats) - threshold
+        is_clear = abs(excess) > 3 * (1 + threshold) / math.sqrt(tail_size * number)
+        # Of weights this even, repeats would measure only the noise that is added.
+        if excess < 0 and (is_clear or log_weights.std() < KHAT_NOISE):
+            break
+        if not log_weights.std() < 0.6 if can_correct else is_clear and number >= MIN_REPEATS:
+            break
+    free = {name: np.concatenate([own[name] for _, own in chunks]) for name in draws.tracked}
+    return Weights(log_weights, np.array(khats), free, not draws.point_masses)

@@ -67,7 +67,7 @@ def plot_fit(
     return figure
 
 
-def _label(results: tuple) -> dict[str, Any]:
+def _label(results: tuple[Any, ...]) -> dict[str, Any]:
     # A result is a tuple too, so it is told from a collection by its losses.
     is_collection = len(results) == 1 and not hasattr(results[0], "losses")
     given = results[0] if is_collection and isinstance(results[0], Mapping | Sequence) else results

@@ -1,189 +1,153 @@
-"""A model on new inputs, at stored draws."""
+"""Predictions from a saved fit."""
 
-import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro
+import xarray
 from numpyro import handlers
+from tqdm import tqdm
 
-from numpyro_yoaso.analysis import sites
-from numpyro_yoaso.analysis.extension import extended
-from numpyro_yoaso.analysis.factors import Factors, assign_factors, is_factor, refuse_unclear
-from numpyro_yoaso.analysis.row_sums import summed_log_likelihood
-from numpyro_yoaso.density.categories import discrete_sites
-from numpyro_yoaso.density.description import Description, Site, describe
-from numpyro_yoaso.density.enumeration import Group, find_groups
+from numpyro_yoaso.analysis.batches import check_memory, collect, each_draw, seeds
+from numpyro_yoaso.analysis.checks import as_key
+from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, select, storable
+from numpyro_yoaso.analysis.observations import Factors
+from numpyro_yoaso.analysis.prediction_plan import Prediction
+from numpyro_yoaso.analysis.saved import params_from
+from numpyro_yoaso.core.compat import arviz_container, arviz_groups
+from numpyro_yoaso.core.layout import Params
+from numpyro_yoaso.core.options import check_no_collision
+from numpyro_yoaso.core.staging import Compiler, shapes_of, stage
+from numpyro_yoaso.density.arguments import adapt_arguments, model_call
+from numpyro_yoaso.density.density import SEED, Arrays, trace_density
 from numpyro_yoaso.density.runs import ModelRun
-from numpyro_yoaso.density.sites import is_latent
-from numpyro_yoaso.guides.discrete import DiscreteDraw
+from numpyro_yoaso.density.slips import check_model
+
+_DENSITIES = "predictions_log_likelihood"
+_HOW_TO_ASK_FOR_LESS = (
+    "Keep {count} draws or fewer, as with data.isel(draw=slice(n)), predict for fewer rows at a "
+    "time, or choose sites with var_names."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """What becomes of each site.
+def predict(
+    model: Callable,
+    data: Any,
+    /,
+    *args: Any,
+    extend: Sequence[str] = (),
+    redraw: Sequence[str] = (),
+    rng_key: jax.Array | None = None,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    var_names: Sequence[str] | None = None,
+    factors: Factors | None = None,
+    progress_bar: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Run the model on new inputs, once for each draw of a saved fit.
 
-    Attributes:
-        kept: The latents that take stored draws.
-        extended: Those of them that the user let grow.
-        outcomes: The sites that were observed in the fit, or are now.
-        labels: The discrete latents that are drawn given the new outcomes, by group.
+    It needs no kernel, no guide and no training data. If the new inputs include outcomes, the group
+    `predictions_log_likelihood` holds their pointwise log density. A mixture's labels are then
+    summed out of it, and drawn given those outcomes.
+
+    Args:
+        model: The model that was fitted.
+        data: What `to_arviz` returned, or its netCDF file read back.
+        *args: The model's new arguments.
+        extend: Plates or sites whose first entries are the fitted ones. Any others are drawn from
+            the model given those: new groups, or the next steps of a series.
+        redraw: Plates or sites that are drawn afresh, such as a latent of each row.
+        rng_key: Decides the draws. The default is a fixed key.
+        coords: As in `to_arviz`, like the next two.
+        dims: By site, names for its axes.
+        factors: Which factors are a part of the likelihood.
+        var_names: The sites to keep. By default the outcomes, the deterministic sites, and the
+            latents that were extended or redrawn.
+        progress_bar: Whether to show progress.
+        **kwargs: The model's new keyword arguments.
+
+    Returns:
+        A container like `data`, with the group `predictions`, paired draw by draw with `posterior`.
+
+    Raises:
+        ValueError: If a latent or parameter is missing from `data`. If a latent has changed shape
+            or lies in the plate of the predicted rows, and is in neither `extend` nor `redraw`.
+        IndexError: If an index runs past the end of what it indexes.
+        MemoryError: Before any draw is made, if the output would not fit in memory.
     """
+    groups = arviz_groups(data)
+    if not callable(model) or "posterior" not in groups:
+        raise TypeError("predict takes the model, then what to_arviz returned, then new arguments.")
+    options = {"coords": coords, "dims": dims, "var_names": var_names, "rng_key": rng_key}
+    check_no_collision(model, [name for name, v in options.items() if v is not None], "predict")
+    extend, redraw = ([names] if isinstance(names, str) else names for names in (extend, redraw))
+    posterior = groups["posterior"].transpose(*SAMPLE_DIMS, ...)
+    outcomes = {*groups.get("observed_data", ()), *groups.get("log_likelihood", ())}
+    call, chains = Compiler.of(model), posterior.sizes["chain"]
+    count = chains * posterior.sizes["draw"]
 
-    run: ModelRun
-    description: Description
-    kept: tuple[str, ...]
-    extended: tuple[str, ...]
-    outcomes: tuple[str, ...]
-    labels: tuple[Group, ...]
-    factors: Factors
-
-    @classmethod
-    def plan(
-        cls,
-        run: ModelRun,
-        stored_shape: Callable[[str], tuple[int, ...] | None],
-        was_observed: Callable[[str], bool],
-        extend: Collection[str],
-        redraw: Collection[str],
-        factors: Factors,
-    ) -> "Prediction":
-        """Nothing is guessed: a latent that may not be the fitted one must be named."""
-        description = describe(run)
-        names = description.names_of("param") + description.names_of("mutable")
-        if missing := [name for name in names if name not in run.fixed]:
-            raise ValueError(
-                f"The saved fit lacks the model's parameters {missing}. Export it again with "
-                "to_arviz, or bind them with numpyro.handlers.substitute(model, result.params)."
-            )
-        if description.subsampled:
-            description = describe(run := run.but(rows=description.all_rows))
-        known = {*description.latents, *description.names_of("plate")}
-        known |= {frame.name for site in description.sites.values() for frame in site.frames}
-        if unknown := sorted({*extend, *redraw} - known):
-            raise ValueError(
-                f"{unknown} is no plate or latent of the model, which has {sorted(known)}."
-            )
-        observed = description.of_kind("observed")
-        outcomes = [name for name in description.sites if name in observed or was_observed(name)]
-        with_rows = (description.sites[name] for name in outcomes if was_observed(name))
-        rows = {frame.name for site in with_rows for frame in site.frames}
-        has_outcomes = any(map(was_observed, observed))
-
-        kept, grown = [], []
-        for name, site in description.latents.items():
-            plates = {frame.name for frame in site.frames}
-            if name in outcomes or name in redraw or (name not in extend and plates & {*redraw}):
-                continue
-            may_grow, shape = bool({name, *plates} & {*extend}), stored_shape(name)
-            if not may_grow and site.kind == "discrete" and has_outcomes and plates & rows:
-                continue
-            _check_kept(site, shape, may_grow, plates & rows)
-            kept.append(name)
-            grown += [name] * may_grow
-        plan = cls(run, description, tuple(kept), tuple(grown), tuple(outcomes), (), factors)
-        return dataclasses.replace(plan, labels=plan._find_labels()) if has_outcomes else plan
-
-    def _find_labels(self) -> tuple[Group, ...]:
-        latents = self.description.latents
-        free = {n for n, s in latents.items() if s.kind == "discrete"} - {
-            *self.kept,
-            *self.outcomes,
-        }
-        if not free:
-            return ()
-        shown = {
-            n: s for n, s in self.description.sites.items() if n in free or s.kind != "discrete"
-        }
-        with numpyro.validation_enabled(False):
-            listed = discrete_sites(self.run, dataclasses.replace(self.description, sites=shown))
-
-            def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
-                start = self.run.trace_at_zero()
-                values = {site.name: site.value(indices[site.name]) for site in listed}
-                return self.run.densities({name: start[name]["value"] for name in latents} | values)
-
-            groups = find_groups(listed, self.description, densities)
-        if inexact := [site.name for g in groups if not g.is_exact for site in g.sites]:
-            raise ValueError(
-                f"The rows of {inexact} interact, so they cannot be drawn given the new outcomes. "
-                "Leave the outcomes out."
-            )
-        return groups
-
-    def trace(self, key: jax.Array, stored: dict[str, jax.Array]) -> dict:
-        """A run at one stored draw, with all else drawn from the model."""
-
-        def value_of(site: dict) -> Any:
-            if not is_latent(site) or (name := site["name"]) not in stored:
-                return None
-            shape = self.description.sites[name].shape
-            return (
-                stored[name] if stored[name].shape == shape else extended(site, stored[name], shape)
-            )
-
-        try:
-            return self.run.but(key=key).trace_with_values(value_of)
-        except NotImplementedError as error:
-            raise ValueError(
-                "A latent that is extended or redrawn has a prior that cannot be drawn from, such "
-                "as an improper one."
-            ) from error
-
-    def draw(self, key: jax.Array, stored: dict, observed: Collection[str]) -> tuple[dict, dict]:
-        """Every site's value, with new ones for the `observed`, and the log density of those."""
-        model_key, label_key, *keys = jax.random.split(key, 2 + len(observed))
-        trace = self.trace(model_key, stored)
-        values = {name: site["value"] for name, site in trace.items()}
-        for own, name in zip(keys, observed, strict=True):
-            if sites.can_sample(trace[name]):
-                values[name] = sites.replicate(trace[name], own)
-        owners, unclear = assign_factors(trace, self.factors)
-        refuse_unclear(tuple(unclear) if observed else ())
-        terms = {name: [name, *owners.get(name, ())] for name in observed}
-        terms |= {name: [name] for name in owners if is_factor(trace[name])}
-        densities = {n: sum(sites.log_prob(trace[t]) for t in own) for n, own in terms.items()}
-        latents = {name: site["value"] for name, site in trace.items() if is_latent(site)}
-        for number, group in enumerate(self.labels):
-            batches = {name: jnp.shape(densities[name]) for name in terms}
-            given = lambda labels: self.run.trace(latents | labels)  # noqa: E731
-            densities |= summed_log_likelihood(group, batches, terms, given)
-            values |= self._label(group, trace, latents, jax.random.fold_in(label_key, number))
-        return values, densities
-
-    def _label(self, group: Group, trace: dict, latents: dict, key: jax.Array) -> dict:
-        def densities(indices: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            return self.run.densities(
-                latents | {s.name: s.value(indices[s.name]) for s in group.sites}
-            )
-
-        stand_ins = {site.name: jnp.zeros(site.shape, int) for site in group.sites}
-        with handlers.block(), handlers.seed(rng_seed=key):
-            return DiscreteDraw(densities, stand_ins, trace, 1).exact(group, takes_mode=False)
-
-
-def _check_kept(site: Site, shape: tuple[int, ...] | None, may_grow: bool, rows: set[str]) -> None:
-    name = site.name
-    if shape is None:
-        raise ValueError(
-            f"The saved fit has no draws of the latent {name!r}. Export it with that site, or name "
-            "it in redraw to draw it from the model."
+    with model_call(model, args, kwargs), tqdm(total=count, disable=not progress_bar) as bar:
+        params = params_from(groups["params"]) if "params" in groups else {}
+        run = ModelRun.here(model, *adapt_arguments(model, args, kwargs))
+        traced = trace_density(run.but(fixed=params | _bound_values(model)), replicates=True)
+        plan = Prediction.plan(
+            call,
+            traced,
+            lambda name: (
+                posterior[storable(name)].shape[2:] if storable(name) in posterior else None
+            ),
+            lambda name: bool({storable(name), storable(f"{name}_observed")} & outcomes),
+            extend,
+            redraw,
+            factors or {},
         )
-    if may_grow:
-        if len(shape) != len(site.shape) or np.any(np.greater(shape, site.shape)):
-            raise ValueError(
-                f"Site {name!r} was fitted with shape {shape}, which cannot be extended to "
-                f"{site.shape}. Keep the fitted entries first, or name it in redraw."
-            )
-    elif shape != site.shape or rows:
-        label = next(iter(sorted(rows) or [frame.name for frame in site.frames]), name)
-        problem = f"was fitted with shape {shape}, and now has shape {site.shape}"
-        if shape == site.shape:
-            problem = f"lies in {label!r}, the plate of the predicted rows"
-        raise ValueError(
-            f"Latent {name!r} {problem}. Pass extend=[{label!r}] if its first entries are the "
-            f"fitted ones, or redraw=[{label!r}] to draw all of them afresh."
+        check_model(call, traced, "For a new group, enlarge its plate and name that in extend.")
+        stored = {name: posterior[storable(name)].values for name in plan.kept}
+        stored = {name: values.reshape(count, *values.shape[2:]) for name, values in stored.items()}
+        examples = shapes_of({name: values[0] for name, values in stored.items()})
+        variables = traced.description.sites
+        shown = {name: site for name, site in variables.items() if site.kind != "factor"}
+        chosen = [n for n in shown if n not in plan.kept or n in plan.extended]
+        names = select(shown, chosen if var_names is None else var_names)
+        labels = Labels(
+            variables, {}, _fitted_coords(plan, posterior, redraw) | dict(coords or {}), dims or {}
         )
+
+        def per_draw(seed: jax.Array, stored: Arrays) -> dict[str, Arrays]:
+            values, densities = plan.draw(seed, stored)
+            return {"predictions": {name: values[name] for name in names}, _DENSITIES: densities}
+
+        program = stage(per_draw, SEED, examples)
+        check_memory(program.shapes, count, _HOW_TO_ASK_FOR_LESS)
+        inputs = seeds(as_key(rng_key), 3, np.arange(count)), stored
+        arrays = collect(each_draw(call, program, program.width, [inputs]), count, bar)
+
+    groups.pop(_DENSITIES, None)
+    samples = {dim: posterior[dim].values for dim in SAMPLE_DIMS}
+    for name, own in arrays.items():
+        if own:
+            groups[name] = labels.dataset(own, chains).assign_coords(samples)
+    return arviz_container(groups, dict(data.attrs))
+
+
+def _bound_values(model: Callable) -> Params:
+    """Those that `substitute` handlers around the model give it."""
+    if not isinstance(model, handlers.Messenger):
+        return {}
+    own = model.data if isinstance(model, handlers.substitute) else None
+    return _bound_values(model.fn) | (own or {})
+
+
+def _fitted_coords(
+    plan: Prediction, posterior: xarray.Dataset, redraw: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """The labels of the plates whose entries are still the fitted ones."""
+    sites = plan.traced.description.sites
+    frames = {f.name: f.size for name in plan.kept for f in sites[name].frames}
+    return {
+        name: posterior[name].values
+        for name, size in frames.items()
+        if name in posterior.coords and posterior.sizes[name] == size and name not in redraw
+    }

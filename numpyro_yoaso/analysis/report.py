@@ -1,21 +1,22 @@
 """The measurements of a fit, the verdict that follows from them, and its wording."""
 
 import dataclasses
+import functools
 import math
 import textwrap
+from collections.abc import Callable
+from typing import Any
 
-from numpyro_yoaso.analysis.errors import TOLERABLE_ERRORS, Comparison, SiteReport
+import numpy as np
+from numpyro.infer.svi import SVIRunResult
 
-# Limits on KL(guide || posterior). A mean that is off by d standard deviations costs d² / 2 nats.
-GOOD_KL, ROUGH_KL = 0.125, 1.0
-_CUT_SHORT = (
-    "not converged: after",
-    "not converged: the published",
-    "not converged: about",
-    "interrupted",
-)
+from numpyro_yoaso.analysis.comparison import TOLERABLE_ERRORS, Comparison, SiteReport, Verdict
+from numpyro_yoaso.analysis.draws import GuideDraws
+from numpyro_yoaso.analysis.posterior import Posterior
+from numpyro_yoaso.core.results import Failure, Result
+
 _ROWS = 12  # of the table of sites
-_WORDS = {"good": "good as it is", "poor": "not to be trusted"}
+_WORDS = {Verdict.GOOD: "good as it is", Verdict.POOR: "not to be trusted"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,8 +24,11 @@ class Diagnosis:
     """What `diagnose` found. Print it for a summary.
 
     Attributes:
+        verdict: `"good"`, `"rough"` or `"poor"` for the guide's draws; `"corrected"` for the
+            chains'. A low k-hat is not enough, since a guide that is far too wide has one.
         converged: The verdict of `fit`. None after `run`, which does not test.
         status: The result's status.
+        failure: What no further steps could mend, if anything.
         still_improving: Whether the loss of an unconverged fit was clearly falling at the end.
         num_steps: How many steps were taken.
         acceptance_rate: The fraction of them that were applied. None for NumPyro's `SVI`.
@@ -40,8 +44,6 @@ class Diagnosis:
         num_repeats: How many times k-hat was estimated.
         num_draws: How many draws were made in all.
         num_invalid: How many of them had a log density that was not finite.
-        dic: The deviance information criterion; lower is better. NaN without observations.
-        p_dic: Its effective number of parameters.
         point_masses: Latents that the guide holds at one value. With any, `khat` is infinite and
             `elbo` is no bound on the evidence.
         approximated_discrete: The discrete latents that are not summed out exactly.
@@ -54,8 +56,10 @@ class Diagnosis:
         comparisons: The draws behind `sites`, for `plot_sites`.
     """
 
+    verdict: Verdict
     converged: bool | None
     status: str
+    failure: Failure | None
     still_improving: bool
     num_steps: int
     acceptance_rate: float | None
@@ -70,8 +74,6 @@ class Diagnosis:
     num_repeats: int
     num_draws: int
     num_invalid: int
-    dic: float
-    p_dic: float
     point_masses: tuple[str, ...]
     approximated_discrete: tuple[str, ...]
     sites: dict[str, SiteReport]
@@ -81,44 +83,89 @@ class Diagnosis:
     divergent: float
     no_chains: str
     comparisons: dict[str, Comparison] = dataclasses.field(compare=False)
+    _deviance: Callable[[], tuple[float, float]] = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        posterior: Posterior,
+        draws: GuideDraws,
+        result: SVIRunResult,
+        deviance: Callable[[], tuple[float, float]],
+    ) -> "Diagnosis":
+        """Put the record of a fit and its posterior together."""
+        weights, chains = posterior.weights, posterior.chains
+        losses, is_ours = np.asarray(result.losses, np.float64), isinstance(result, Result)
+        converged = result.converged if is_ours else None
+        accepted = np.asarray(result.trace.accepted) if is_ours else ()
+        skipped = np.asarray(result.trace.skipped) if is_ours else ~np.isfinite(losses)
+        return cls(
+            verdict=posterior.verdict,
+            converged=None if converged is None else bool(converged),
+            status=result.status if is_ours else "not tested",
+            failure=result.failure if is_ours else None,
+            still_improving=not converged and _is_falling(losses),
+            num_steps=len(losses),
+            acceptance_rate=float(np.mean(accepted)) if len(accepted) else None,
+            num_skipped=int(skipped.sum()),
+            elbo=weights.elbo[0],
+            elbo_se=weights.elbo[1],
+            log_evidence=weights.log_evidence[0],
+            log_evidence_se=weights.log_evidence[1],
+            khat=weights.khat,
+            khat_sd=weights.khat_sd,
+            khat_threshold=weights.threshold,
+            num_repeats=len(weights.khats),
+            num_draws=len(weights.log_weights),
+            num_invalid=int(np.sum(~np.isfinite(weights.log_weights))),
+            point_masses=draws.point_masses,
+            approximated_discrete=draws.approximated,
+            sites=dict(posterior.sites),
+            rivals=posterior.rivals,
+            mean_field=draws.mean_field,
+            num_gradients=chains.num_gradients if chains else 0,
+            divergent=chains.divergent if chains else 0.0,
+            no_chains=posterior.no_chains,
+            comparisons=dict(posterior.comparisons),
+            _deviance=functools.cache(deviance),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_deviance": functools.partial(tuple, self._deviance())}
+
+    @property
+    def dic(self) -> float:
+        """The deviance information criterion; lower is better. It is worked out when first read."""
+        return self._deviance()[0]
+
+    @property
+    def p_dic(self) -> float:
+        """Its effective number of parameters. Both are NaN without observations."""
+        return self._deviance()[1]
 
     @property
     def kl(self) -> float:
         """The log evidence less the ELBO, which estimates KL(guide || posterior) in nats."""
         return self.log_evidence - self.elbo
 
-    def _sites_that_are(self, verdict: str) -> tuple[str, ...]:
+    def _sites_that_are(self, verdict: Verdict) -> tuple[str, ...]:
         return tuple(name for name, site in self.sites.items() if site.verdict == verdict)
-
-    @property
-    def verdict(self) -> str:
-        """`"good"`, `"rough"` or `"poor"` for the guide's draws; `"corrected"` for the chains'.
-
-        A low k-hat is not enough, since a guide that is far too wide has one.
-        """
-        if self._sites_that_are("poor"):
-            return "poor"
-        if self.num_gradients:
-            return "corrected"
-        if self.khat < self.khat_threshold and self.kl < ROUGH_KL:
-            return "good" if self.kl < GOOD_KL and not self._sites_that_are("rough") else "rough"
-        return "poor"
 
     @property
     def ok(self) -> bool:
         """Whether the draws that `to_arviz` gives with the same options can be trusted."""
-        if self.verdict == "corrected":
+        if self.verdict == Verdict.CORRECTED:
             # Chains that mix mend a fit that was cut short, but not one that could not end.
-            return self.converged is not False or self.status.startswith(_CUT_SHORT)
+            return self.failure is None
         measured = [site for site in self.sites.values() if not math.isnan(site.mean_error)]
         is_near = all(site.is_within(TOLERABLE_ERRORS) for site in measured)
         has_settled = self.converged is not False and not self.still_improving
-        return self.verdict != "poor" and is_near and has_settled
+        return self.verdict != Verdict.POOR and is_near and has_settled
 
     @property
     def advice(self) -> tuple[str, ...]:
         """What to try next, most urgent first. Empty if there is nothing to improve."""
-        if self.verdict == "corrected" and self.ok:
+        if self.verdict == Verdict.CORRECTED and self.ok:
             return ()
         steps = []
         if self.converged is False:
@@ -141,18 +188,15 @@ class Diagnosis:
             )
         if self.point_masses:
             steps.append("Use a guide with a spread, such as AutoMixed or AutoNormal.")
-        elif self.num_gradients and not self.rivals and self.verdict == "poor":
+        elif self.num_gradients and not self.rivals and self.verdict == Verdict.POOR:
             steps.append(
-                f"Give {_names(self._sites_that_are('poor'))} a tighter prior or another "
+                f"Give {_names(self._sites_that_are(Verdict.POOR))} a tighter prior or another "
                 "parameterization, or run NUTS for longer than its default."
             )
-        elif self.verdict == "rough" and not self.num_invalid:
+        elif self.verdict == Verdict.ROUGH and not self.num_invalid:
             steps.append("Correct the draws with to_arviz(..., refine=True) or resample=True.")
-        elif self.verdict == "poor" and not (self.rivals or self.mean_field):
-            steps.append(
-                "Pass refine=True, to measure each site's error and correct it. That needs an "
-                "autoguide, and the default one suits it best."
-            )
+        elif self.verdict == Verdict.POOR and not (self.rivals or self.mean_field):
+            steps.append("Pass refine=True, to measure each site's error and correct it.")
         return tuple(steps)
 
     def _finding(self) -> str:
@@ -160,23 +204,25 @@ class Diagnosis:
             return f"another mode of comparable mass differs in {_names(self.rivals)}"
         if self.mean_field:
             return f"{_names(self.mean_field)} is mean-field, which can miss other combinations"
-        if self.verdict == "corrected":
+        if self.verdict == Verdict.CORRECTED:
             return "chains from the guide's draws have mixed, and to_arviz gives theirs"
         if self.num_gradients:
-            return f"the chains are not to be trusted for {_names(self._sites_that_are('poor'))}"
+            return (
+                f"the chains are not to be trusted for {_names(self._sites_that_are(Verdict.POOR))}"
+            )
         if self.num_invalid:
             return f"{self.num_invalid} of {self.num_draws} draws have no finite log density"
         if self.point_masses:
             return f"the guide is a point estimate of {_names(self.point_masses)}"
         if self.khat >= self.khat_threshold:
             return "the importance weights cannot clear the guide: it may be off, or too narrow"
-        if self.verdict == "good":
+        if self.verdict == Verdict.GOOD:
             return "the guide is close to the posterior"
         return f"the guide covers the posterior, but is {self.kl:.2f} nats from it"
 
     def _table(self) -> list[str]:
         """The sites, or the worst of them."""
-        order = ["poor", "rough", "corrected", "good"]
+        order = [*reversed(Verdict)]
         worst = sorted(self.sites, key=lambda name: order.index(self.sites[name].verdict))[:_ROWS]
         width = max([12, *map(len, worst)]) + 2
         lines = [f"{'Site':<{width}}{'Draws':<19}{'Mean error':>11}{'Sd ratio':>10}{'ESS':>7}"]
@@ -212,13 +258,12 @@ class Diagnosis:
             ("ELBO", _with_error(self.elbo, self.elbo_se)),
             ("Log evidence", evidence),
             ("Pareto k-hat", f"{khat}; should be below {self.khat_threshold:.2f}"),
-            ("DIC", f"{self.dic:.1f} ({self.p_dic:.1f} effective parameters)"),
             ("Next", " ".join(self.advice) or "Check the model against the data."),
         ]
         summary = "\n".join(
             textwrap.fill(text, 96, initial_indent=f"{label:<14}", subsequent_indent=" " * 14)
             for label, text in rows
-            if text and not (label == "DIC" and math.isnan(self.dic))
+            if text
         )
         return "\n".join([summary, "", *self._table()]) if self.sites else summary
 
@@ -229,3 +274,14 @@ def _with_error(value: float, error: float) -> str:
 
 def _names(names: tuple[str, ...]) -> str:
     return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+
+
+def _is_falling(losses: np.ndarray) -> bool:
+    """Whether the last fifth of the losses is clearly below the fifth before."""
+    finite = losses[np.isfinite(losses)]
+    window = len(finite) // 5
+    if window < 5:
+        return False
+    earlier, later = finite[-2 * window : -window], finite[-window:]
+    error = math.sqrt((earlier.var() + later.var()) / window)
+    return bool(earlier.mean() - later.mean() > max(4 * error, 0.5))

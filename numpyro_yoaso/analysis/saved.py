@@ -10,9 +10,10 @@ import numpy as np
 import xarray
 
 from numpyro_yoaso.analysis.labels import storable
+from numpyro_yoaso.core.layout import Params
 
 
-def params_dataset(params: dict[str, Any], names: tuple[str, ...]) -> xarray.Dataset:
+def params_dataset(params: Params, names: tuple[str, ...]) -> xarray.Dataset:
     """One variable for each array. Its attribute `path` says where in which site it belongs."""
     variables: dict[str, tuple[list[str], np.ndarray, dict[str, str | int]]] = {}
     taken: set[str] = set()

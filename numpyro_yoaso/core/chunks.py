@@ -1,11 +1,14 @@
 """Maps and averages over many draws, worked in chunks so that memory stays bounded."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 # jaxlib 0.10 on CPU returns wrong gradients for some much larger batches.
 MAX_CHUNK = 64
@@ -20,11 +23,50 @@ def chunk_size_for(values_per_particle: int) -> int:
     return max(1, min(MAX_CHUNK, VALUES_IN_A_CHUNK // max(values_per_particle, 1)))
 
 
-def map_in_chunks(fn: Callable, keys: jax.Array, chunk_size: int = MAX_CHUNK) -> Any:
+def in_lanes(fn: Callable[..., T], axis: int = 0) -> Callable[..., T]:
+    """`jax.vmap`, or a loop for a function that has no batched form, such as a callback."""
+
+    def mapped(*args: Any) -> T:
+        try:
+            return jax.vmap(fn, axis, axis)(*args)
+        except NotImplementedError:
+            first = jax.tree.map(lambda leaf: leaf.swapaxes(0, axis), args)
+            outputs = jax.lax.map(lambda one: fn(*one), first)
+            return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), outputs)
+
+    return mapped
+
+
+def map_in_chunks(fn: Callable[..., T], keys: jax.Array, chunk_size: int = MAX_CHUNK) -> T:
     """`vmap(fn)(keys)`, recomputing each chunk in the backward pass instead of storing it."""
     if len(keys) <= chunk_size:
-        return jax.vmap(fn)(keys)
-    return jax.lax.map(jax.checkpoint(fn), keys, batch_size=_even_chunk(len(keys), chunk_size))
+        return in_lanes(fn)(keys)
+    size = _even_chunk(len(keys), chunk_size)
+    chunks = keys[np.arange(-(-len(keys) // size) * size).reshape(-1, size) % len(keys)]
+    outputs = jax.lax.map(jax.checkpoint(in_lanes(fn)), chunks)
+    return jax.tree.map(
+        lambda a: a.reshape(chunks.shape[0] * size, *a.shape[2:])[: len(keys)], outputs
+    )
+
+
+def in_batches(program: Callable[..., T], size: int, *inputs: Any) -> Iterator[T]:
+    """A compiled `program` on the rows of `inputs`, `size` at a time, with the results in NumPy."""
+    count, pending = len(jax.tree.leaves(inputs)[0]), None
+
+    def fetch(outputs: T, length: int) -> T:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[:length], outputs)
+
+    for start in range(0, count, size):
+        # The last batch is padded, so as not to compile again.
+        rows: slice | np.ndarray = slice(start, start + size)
+        if start + size > count:
+            rows = np.minimum(start + np.arange(size), count - 1)
+        # The device works on this batch while the host takes the one before.
+        ready, pending = pending, (program(*jax.tree.map(itemgetter(rows), inputs)), count - start)
+        if ready:
+            yield fetch(*ready)
+    if pending:
+        yield fetch(*pending)
 
 
 def _even_chunk(count: int, limit: int) -> int:
@@ -68,9 +110,9 @@ def mean_over_chunks(mean_of_chunk: Callable, keys: jax.Array, chunk_size: int) 
 
 def block_sums(arrays: list[jax.Array]) -> jax.Array:
     """A short vector with the same total as `arrays`."""
-    sums = [jnp.zeros(1)]
-    for array in arrays:
-        flat = jnp.ravel(array)
+    small = [jnp.sum(array) for array in arrays if jnp.size(array) <= BLOCK_SIZE]
+    sums = [jnp.asarray(small, float)]
+    for flat in (jnp.ravel(array) for array in arrays if jnp.size(array) > BLOCK_SIZE):
         whole = flat.size - flat.size % BLOCK_SIZE
         sums += [flat[:whole].reshape(-1, BLOCK_SIZE).sum(1), flat[whole:].sum(keepdims=True)]
     return jnp.concatenate(sums)

@@ -1,22 +1,31 @@
-"""Every private NumPyro or JAX name that the package uses, and every version difference."""
+"""Every private NumPyro, JAX or SciPy name that the package uses, and every version difference."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace
-from numpyro.distributions import MaskedDistribution
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, get_opaque_trace_state
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, MaskedDistribution
 from numpyro.infer.autoguide import AutoContinuous
 from numpyro.infer.importance import _psis_khat
 from numpyro.primitives import _PYRO_STACK, Messenger
+from scipy.sparse import _sparsetools
 
-# Enumerating a scan puts this before the names of the sites in its first step.
-FIRST_STEP_PREFIX = "_PREV_"
+T = TypeVar("T")
+# What NumPyro's handlers pass around for each site.
+Message = dict[str, Any]
+# What `make_jaxpr` may leave among an equation's parameters for a custom derivative.
+DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+
+with jax.ensure_compile_time_eval():
+    _TOP_LEVEL = get_opaque_trace_state()
 
 
-def quick_jit(fn: Callable, optimizes: bool) -> Callable:
+def quick_jit(fn: Callable, optimizes: bool) -> jax.stages.Wrapped:
     """`jax.jit` for a function that is never called under another `jit`.
 
     Without optimizing, it compiles in half the time and runs four times slower.
@@ -32,7 +41,7 @@ def quick_jit(fn: Callable, optimizes: bool) -> Callable:
 
 def is_transforming() -> bool:
     """Whether this call is inside `jit`, `vmap` or `grad`."""
-    return type(find_top_trace(())).__name__ != "EvalTrace"
+    return get_opaque_trace_state() != _TOP_LEVEL
 
 
 def active_handlers() -> list[Messenger]:
@@ -51,14 +60,87 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def is_in_scan(site: dict) -> bool:
-    """Whether a sample site comes from the body of `numpyro.contrib.control_flow.scan`."""
-    return "_scan_current_index" in site["infer"]
+@contextlib.contextmanager
+def validating_on_the_host() -> Iterator[None]:
+    """Distributions check their known parameters in NumPy, and pass over the traced ones.
+
+    NumPyro's own check compiles a program for each operation, some twenty in a small model.
+    """
+    stock = Distribution.validate_args
+
+    def validate(fn: Distribution, strict: bool = True) -> None:
+        known = {
+            n: v
+            for n, v in fn.get_args().items()
+            if isinstance(v, np.ndarray | jax.Array | float | int)
+        }
+        proxy = copy.copy(fn)
+        proxy.get_args = lambda: {n: np.asarray(v) for n, v in known.items() if _is_on_this_host(v)}
+        stock(proxy, strict)
+
+    Distribution.validate_args = validate
+    try:
+        yield
+    finally:
+        Distribution.validate_args = stock
 
 
-def is_time_dimension(funsor_name: str) -> bool:
-    """Whether a funsor input counts the steps of an enumerated scan."""
-    return funsor_name.startswith("_time")
+def _is_on_this_host(value: ArrayLike) -> bool:
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
+
+
+def scan_index(site: Message) -> jax.Array | None:
+    """The step of `numpyro.contrib.control_flow.scan` that a site lies in, if any."""
+    return site["infer"].get("_scan_current_index")
+
+
+def is_stacked(site: Message) -> bool:
+    """Whether a site has been through a `scan` or a `cond`, and now holds all of its values."""
+    return site.get("_control_flow_done", False)
+
+
+def substitute(
+    form: str, pointers: np.ndarray, indices: np.ndarray, weights: np.ndarray, b: np.ndarray
+) -> np.ndarray:
+    """Solve `y = b + W @ y` for each row of `b`. `W` is strictly lower triangular, "csr" or "csc".
+
+    `weights` has a row for each, or one for all. SciPy's product adds to its output entry by entry,
+    so in place it is a forward substitution, without the 100 microseconds that
+    `spsolve_triangular` spends on each call.
+    """
+    count, size = b.shape
+    if len(weights) == 1:
+        y = np.array(b.T, weights.dtype, order="C")
+        product = getattr(_sparsetools, f"{form}_matvecs")
+        product(size, size, count, pointers, indices, weights[0], y, y)
+        return y.T
+    y, product = np.array(b, weights.dtype, order="C"), getattr(_sparsetools, f"{form}_matvec")
+    for own, row in zip(weights, y, strict=True):
+        product(size, size, pointers, indices, own, row, row)
+    return y
+
+
+def scan_parts(equation: JaxprEqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A scan's inputs as its constants, its carry and what it scans over."""
+    params = equation.params
+    if "num_consts" in params:
+        constants, carry = params["num_consts"], params["num_carry"]
+    else:  # jax 0.11 and later
+        constants, carry, _ = map(len, params["ft_in"].unpack())
+    return [*inputs[:constants]], [*inputs[constants:][:carry]], [*inputs[constants + carry :]]
+
+
+def bind(equation: JaxprEqn, inputs: Sequence[Any]) -> list[jax.Array]:
+    """An equation's outputs."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def opened(program: ClosedJaxpr | Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A program's jaxpr and its constants. Later releases of JAX have one class for both."""
+    consts = list(getattr(program, "consts", ()))
+    return program if isinstance(program, Jaxpr) else program.jaxpr, consts
 
 
 def mask_of(masked: MaskedDistribution) -> Any:

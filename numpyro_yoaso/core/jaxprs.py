@@ -1,9 +1,15 @@
 """Walking a traced program."""
 
+import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+import jax
+import numpyro
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from numpyro_yoaso.core.compat import opened, scan_parts
 
 _CALLS = (
     "jit",
@@ -15,6 +21,15 @@ _CALLS = (
     "remat2",
     "checkpoint",
 )
+
+# In nanoseconds on a CPU: to start an operation, and for a value where that is notable.
+_A_STEP = 30
+_COSTS: dict[str, float] = dict.fromkeys(
+    ["exp", "log", "log1p", "expm1", "logistic", "tanh", "gather", "erf"], 0.5
+)
+_COSTS |= dict.fromkeys(["lgamma", "digamma", "pow", "cumsum", "scatter-add", "sin", "cos"], 4)
+_UNKNOWN_REPEATS = 10
+_LIBRARIES = tuple(module.__path__[0] + os.sep for module in (jax, numpyro))
 
 
 def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
@@ -33,14 +48,14 @@ def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations_in(inner)
 
 
-def scan_parts(equation: JaxprEqn, inputs: Sequence) -> tuple[list, list, list]:
-    """A scan's inputs as its constants, its carry and what it scans over."""
-    params = equation.params
-    if "num_consts" in params:
-        constants, carry = params["num_consts"], params["num_carry"]
-    else:  # jax 0.11 and later
-        constants, carry, _ = map(len, params["ft_in"].unpack())
-    return [*inputs[:constants]], [*inputs[constants:][:carry]], [*inputs[constants + carry :]]
+def needed_equations(jaxpr: Jaxpr, outputs: Sequence[Var | Literal]) -> list[JaxprEqn]:
+    """Those that `outputs` depend on, in their order."""
+    needed, kept = {v for v in outputs if isinstance(v, Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed.update(v for v in equation.invars if isinstance(v, Var))
+            kept.append(equation)
+    return kept[::-1]
 
 
 def sources(
@@ -60,11 +75,12 @@ def sources(
             continue
         visit(equation, found)
         if called := called_jaxpr(equation):
-            outputs = sources(called.jaxpr, found, visit)
+            outputs = sources(opened(called)[0], found, visit)
         elif equation.primitive.name == "scan":
             constants, carry, xs = scan_parts(equation, found)
+            body = opened(equation.params["jaxpr"])[0]
             while True:
-                outputs = sources(equation.params["jaxpr"].jaxpr, [*constants, *carry, *xs], visit)
+                outputs = sources(body, [*constants, *carry, *xs], visit)
                 grown = [a | b for a, b in zip(carry, outputs, strict=False)]
                 if grown == carry:
                     break
@@ -74,3 +90,31 @@ def sources(
             outputs = [frozenset().union(*found)] * len(equation.outvars)
         labels.update(zip(equation.outvars, outputs, strict=True))
     return [*map(read, jaxpr.outvars)]
+
+
+def size_of(atom: Var | Literal) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
+
+
+def cost_of(jaxpr: Jaxpr, lanes: int) -> float:
+    """About how many nanoseconds each of these many lanes takes. No clock enters, so it repeats."""
+    cost = 0.0
+    for equation in jaxpr.eqns:
+        name, size = equation.primitive.name, max(map(size_of, equation.outvars), default=0)
+        if inner := [*jaxprs_in_params(equation.params)]:
+            repeats = equation.params.get("length", _UNKNOWN_REPEATS if name == "while" else 1)
+            cost += repeats * sum(cost_of(each, lanes) for each in inner)
+        elif name in ("dot_general", "cholesky", "triangular_solve"):
+            first, second = size_of(equation.invars[0]), size_of(equation.invars[-1])
+            flops = math.sqrt(size * first * second)
+            cost += size + flops * (0.02 if name == "dot_general" else 0.1)
+        else:
+            cost += _COSTS.get(name, 0.06) * size + _A_STEP / lanes
+    return cost
+
+
+def has_own_derivatives(jaxpr: Jaxpr) -> bool:
+    """Whether it has a custom derivative from neither JAX nor NumPyro."""
+    custom = (e for e in equations_in(jaxpr) if e.primitive.name.startswith("custom_"))
+    files = (j.debug_info.func_filename for e in custom for j in jaxprs_in_params(e.params))
+    return not all(file and file.startswith(_LIBRARIES) for file in files)

@@ -19,6 +19,8 @@ from jax.typing import ArrayLike
 from numpyro.primitives import Messenger
 
 from numpyro_yoaso.core import points
+from numpyro_yoaso.core.compat import Message, is_transforming
+from numpyro_yoaso.core.layout import namespace
 
 _U32 = np.uint32
 SEQUENCES = ("sobol", "halton")
@@ -69,9 +71,11 @@ def _implementation(sequence: str, count: int) -> Any:
 
 def seed_of(rng_key: jax.Array) -> jax.Array:
     """Two seed words from an ordinary key, typed or not, however many words it has."""
-    words = jax.random.key_data(rng_key)
+    words: Any = (
+        jax.random.key_data(rng_key) if is_transforming() else np.array(words_of(rng_key), _U32)
+    )
     if words.shape[-1] == 1:
-        return jnp.concatenate([words, ~words * _CHILD_MULTIPLIERS[0]], -1)
+        return namespace(words).concatenate([words, ~words * _CHILD_MULTIPLIERS[0]], -1)
     seed = words[..., -2:]
     for i in range(words.shape[-1] - 2):
         seed = points.mix(seed ^ words[..., i, None])
@@ -158,11 +162,11 @@ class accept_point_keys(Messenger):
     `numpyro.prng_key` get ordinary ones. A mirrored pair of draws shares its minibatch.
     """
 
-    def __init__(self, fn: Callable[..., Any], in_scan: bool = False) -> None:
+    def __init__(self, fn: Callable, in_scan: bool = False) -> None:
         super().__init__(fn)
         self.in_scan = in_scan
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and msg["value"] is None and msg["kwargs"]["rng_key"] is None:
             fn = msg["fn"]
             is_count = getattr(fn.support, "is_discrete", False)
@@ -176,6 +180,6 @@ class accept_point_keys(Messenger):
                 for arg in msg["args"]
             )
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: Message) -> None:
         if msg["type"] == "prng_key":
             msg["value"] = ordinary_key(msg["value"])

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_yoaso.core.layout import Args, Kwargs
+
 
 def check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
@@ -21,7 +23,7 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
@@ -32,13 +34,13 @@ def check_flags(**flags: Any) -> None:
             raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     dtype: Any = getattr(value, "dtype", None)
     is_jax = isinstance(value, jax.Array)
     return dtype == np.uint32 or (is_jax and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
-def check_start(rng_key: Any, init_state: Any = None) -> None:
+def check_start(rng_key: object, init_state: object = None) -> None:
     if init_state is not None:
         if not hasattr(init_state, "rng_key"):
             raise TypeError(f"init_state must be result.state, not a {type(init_state).__name__}.")
@@ -50,9 +52,7 @@ def check_start(rng_key: Any, init_state: Any = None) -> None:
         )
 
 
-def check_fit_arguments(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def check_fit_arguments(model: Callable, args: Args, kwargs: Kwargs) -> None:
     try:
         inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
@@ -62,7 +62,7 @@ def check_fit_arguments(
         ) from None
 
 
-def check_no_collision(model: Callable[..., Any], options: Iterable[str], owner: str) -> None:
+def check_no_collision(model: Callable, options: Iterable[str], owner: str) -> None:
     """Refuse a keyword that could be meant for the model as well as for `owner`."""
     parameters = inspect.signature(model).parameters
     for name in options:
@@ -74,9 +74,7 @@ def check_no_collision(model: Callable[..., Any], options: Iterable[str], owner:
             )
 
 
-def check_fit_options(
-    model: Callable[..., Any], options: dict[str, Any], is_resuming: bool
-) -> None:
+def check_fit_options(model: Callable, options: dict[str, Any], is_resuming: bool) -> None:
     given = {name: value for name, value in options.items() if value is not None}
     check_no_collision(model, given, "fit")
     for name, value in given.items():

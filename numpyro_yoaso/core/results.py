@@ -1,10 +1,13 @@
 """What `run` and `fit` return."""
 
+import enum
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
+
+from numpyro_yoaso.core.layout import Params
 
 
 class Trace(NamedTuple):
@@ -25,6 +28,13 @@ class Trace(NamedTuple):
     skipped: jax.Array
 
 
+class Failure(enum.Enum):
+    """Why a fit cannot end well, however many steps it takes."""
+
+    DIVERGED = "the parameters grow without bound"
+    TOO_COARSE = "the floats cannot resolve the posterior"
+
+
 @jax.tree_util.register_pytree_node_class
 class Result(SVIRunResult):
     """The outcome of `run` or `fit`. It unpacks as `params, state, losses`.
@@ -42,16 +52,15 @@ class Result(SVIRunResult):
         num_evaluations: How many single draws of the loss `fit` evaluated, in all its phases.
         data_shapes: The shape of each array that was fitted, by argument name.
         rivals: The sites in which `fit` found another mode of comparable mass. Empty if none.
+        failure: What no further steps could mend, if anything.
     """
 
-    def __new__(
-        cls, params: dict[str, Any], state: Any, losses: jax.Array, *_: Any, **__: Any
-    ) -> "Result":
+    def __new__(cls, params: Params, state: Any, losses: jax.Array, *_: Any, **__: Any) -> "Result":
         return super().__new__(cls, params, state, losses)
 
     def __init__(
         self,
-        params: dict[str, Any],
+        params: Params,
         state: Any,
         losses: jax.Array,
         trace: Trace,
@@ -61,6 +70,7 @@ class Result(SVIRunResult):
         data_shapes: dict[str, tuple[int, ...]],
         num_evaluations: int | None = None,
         rivals: tuple[str, ...] = (),
+        failure: Failure | None = None,
     ) -> None:
         self.trace = trace
         self.converged = converged
@@ -69,6 +79,7 @@ class Result(SVIRunResult):
         self.data_shapes = data_shapes
         self.num_evaluations = num_evaluations
         self.rivals = rivals
+        self.failure = failure
 
     @property
     def num_steps(self) -> int:
@@ -90,7 +101,7 @@ class Result(SVIRunResult):
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         shapes = tuple(self.data_shapes.items())
         verdict = (self.converged, self.status, self.gap, shapes, self.num_evaluations, self.rivals)
-        return (*self, self.trace), verdict
+        return (*self, self.trace), (*verdict, self.failure)
 
     @classmethod
     def tree_unflatten(cls, verdict: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Result":

@@ -7,21 +7,30 @@ the rest is the key: new data of the same shapes compile nothing, and nothing st
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from numpyro_yoaso.core.compat import is_transforming, quick_jit
-from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.core.compat import (
+    DERIVATIVE_RULES,
+    full_precision,
+    is_transforming,
+    opened,
+    quick_jit,
+)
+from numpyro_yoaso.core.jaxprs import needed_equations, size_of, sources
 
 # XLA simplifies around these, and data seldom produce them.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, -0.5)
 _WORTH_OPTIMIZING = 4e6  # values
-# Derivatives are taken before staging, so these rules are never used again.
-_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+# XLA compiles without the interpreter's lock, so the host goes on tracing meanwhile.
+_COMPILING = ThreadPoolExecutor(2, "numpyro_yoaso")
+# JAX shares the jaxprs of its own functions between traces, so their keys are made once.
+_KEYS: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 def shapes_of(tree: Any) -> Any:
@@ -33,8 +42,14 @@ class _Program:
 
     def __init__(self, jaxpr: Jaxpr, shapes: Any) -> None:
         self.jaxpr, self.shapes = jaxpr, shapes
-        self._key = _key_of(jaxpr), jax.tree.structure(shapes)
-        self._hash = hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _key_of_jaxpr(self.jaxpr), jax.tree.structure(self.shapes)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
 
     def __hash__(self) -> int:
         return self._hash
@@ -64,24 +79,44 @@ class Staged:
         """Those of the output."""
         return self.program.shapes
 
+    def _labels(self) -> list[frozenset[int]]:
+        count = len(self.constants)
+        return [frozenset([i] * (i >= count)) for i in range(len(self.jaxpr.invars))]
+
     @property
     def width(self) -> int:
         """The size of the largest array that depends on the arguments."""
-        varying, largest = set(self.jaxpr.invars[len(self.constants) :]), 1
-        for equation in self.jaxpr.eqns:
-            if any(isinstance(v, Var) and v in varying for v in equation.invars):
-                varying.update(equation.outvars)
-                sizes = [math.prod(getattr(out.aval, "shape", ())) for out in equation.outvars]
-                largest = max([largest, *sizes])
-        return largest
+        sizes = [1]
+        sources(self.jaxpr, self._labels(), lambda e, _: sizes.extend(map(size_of, e.outvars)))
+        return max(sizes)
 
     def varies(self) -> Any:
         """For each output, whether it depends on the arguments."""
-        labels = [
-            frozenset([i] * (i >= len(self.constants))) for i in range(len(self.jaxpr.invars))
-        ]
-        flags = map(bool, sources(self.jaxpr, labels))
+        flags = map(bool, sources(self.jaxpr, self._labels()))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), flags)
+
+    def only(self, choose: Callable[[Any], Any]) -> "Staged":
+        """The part that gives `choose(output)`, with just the steps and numbers that it needs."""
+        structure, count = jax.tree.structure(self.shapes), len(self.constants)
+        outputs = jax.tree.leaves(choose(jax.tree.unflatten(structure, self.jaxpr.outvars)))
+        equations = needed_equations(self.jaxpr, outputs)
+        # In the order of their use, which no other output of the trace can change.
+        known = dict(zip(self.jaxpr.invars, self.constants, strict=False))
+        atoms = [*(v for equation in equations for v in equation.invars), *outputs]
+        used = {v: known[v] for v in atoms if isinstance(v, Var) and v in known}
+        jaxpr = _rebuilt(self.jaxpr, [*used, *self.jaxpr.invars[count:]], outputs, equations)
+        return Staged(_Program(jaxpr, choose(self.shapes)), [*used.values()])
+
+    def taking(self, stand_ins: Any) -> "Staged":
+        """With one more argument, first: whatever replaces these arrays among its numbers."""
+        count = len(self.constants)
+        known = dict(zip(self.jaxpr.invars, self.constants, strict=False))
+        by_id = {id(constant): v for v, constant in known.items()}
+        taken = [by_id.get(id(a)) or Var(jax.typeof(a)) for a in jax.tree.leaves(stand_ins)]
+        kept = {v: constant for v, constant in known.items() if v not in taken}
+        inputs = [*kept, *taken, *self.jaxpr.invars[count:]]
+        jaxpr = _rebuilt(self.jaxpr, inputs, self.jaxpr.outvars, self.jaxpr.eqns)
+        return Staged(_Program(jaxpr, self.shapes), [*kept.values()])
 
     def tree_flatten(self) -> tuple[list, _Program]:
         return self.constants, self.program
@@ -95,8 +130,8 @@ def stage(fn: Callable, *examples: Any) -> Staged:
     """Trace `fn` as it is now, on arguments like `examples`."""
     # JAX remembers the trace of a function that it has met, so it gets a new one.
     closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*examples)
-    jaxpr = closed.jaxpr
-    inputs, constants = [*jaxpr.constvars], [*closed.consts]
+    jaxpr, constants = opened(closed)
+    inputs = [*jaxpr.constvars]
 
     def lift(atom: Any) -> Any:
         if not isinstance(atom, Literal) or atom.aval.dtype.kind not in "fi":  # type: ignore[attr-defined]
@@ -110,9 +145,7 @@ def stage(fn: Callable, *examples: Any) -> Staged:
 
     equations = [e.replace(invars=[*map(lift, e.invars)]) for e in jaxpr.eqns]
     outputs = [*map(lift, jaxpr.outvars)]
-    jaxpr = jaxpr.replace(
-        constvars=[], invars=[*inputs, *jaxpr.invars], outvars=outputs, eqns=equations
-    )
+    jaxpr = _rebuilt(jaxpr, [*inputs, *jaxpr.invars], outputs, equations)
     # JAX reuses its float32 copy of an array while a trace's constant lives, even if the array
     # changes. So only copies are kept.
     on_host = [i for i, constant in enumerate(constants) if not isinstance(constant, jax.Array)]
@@ -123,11 +156,18 @@ def stage(fn: Callable, *examples: Any) -> Staged:
     return Staged(_Program(jaxpr, shapes), constants)
 
 
+def _rebuilt(
+    old: Jaxpr, inputs: list[Var], outputs: Sequence[Var | Literal], equations: list[JaxprEqn]
+) -> Jaxpr:
+    return Jaxpr([], inputs, outputs, equations, old.effects, old.debug_info.with_unknown_names())
+
+
 def _key_of(value: Any) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        return _key_of_jaxpr(value if isinstance(value, Jaxpr) else value.jaxpr), _key_of(
-            getattr(value, "consts", ())
-        )
+        jaxpr, consts = opened(value)
+        if jaxpr not in _KEYS:
+            _KEYS[jaxpr] = _key_of_jaxpr(jaxpr)
+        return _KEYS[jaxpr], _key_of(consts)
     if isinstance(value, tuple | list):
         return tuple(map(_key_of, value))
     if isinstance(value, np.ndarray | np.generic | float | complex):
@@ -148,7 +188,7 @@ def _key_of_jaxpr(jaxpr: Jaxpr) -> Hashable:
         return numbers[v] if v in numbers else (numbers.setdefault(v, len(numbers)), v.aval)
 
     def equation(e: JaxprEqn) -> Hashable:
-        params = tuple((k, _key_of(v)) for k, v in e.params.items() if k not in _DERIVATIVE_RULES)
+        params = tuple((k, _key_of(v)) for k, v in e.params.items() if k not in DERIVATIVE_RULES)
         return e.primitive, params, tuple(map(atom, (*e.invars, *e.outvars)))
 
     inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
@@ -179,7 +219,8 @@ class Compiler:
 
     def __init__(self) -> None:
         self._compiled: dict[tuple[Callable, bool], Callable] = {}
-        self.memo: dict[str, Any] = {}
+        self._ahead: dict[Hashable, Future[Callable]] = {}
+        self.memo: dict[Hashable, Any] = {}
 
     @classmethod
     def of(cls, owner: object) -> "Compiler":
@@ -195,6 +236,25 @@ class Compiler:
         if (key := (fn, work > _WORTH_OPTIMIZING)) not in self._compiled:
             self._compiled[key] = quick_jit(functools.wraps(fn)(lambda *args: fn(*args)), key[1])
         return self._compiled[key](*args)
+
+    def ahead(self, fn: Callable, given: Any, *examples: Any, work: float = math.inf) -> Callable:
+        """`fn` of `given` and of arguments like `examples`. It compiles in the background.
+
+        A call of the result costs microseconds, however large a program `given` holds.
+        """
+        leaves, structure = jax.tree.flatten(given)
+        optimizes, shapes = work > _WORTH_OPTIMIZING, jax.tree.flatten(shapes_of(examples))
+        types = [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves]
+        key = fn, optimizes, structure, *types, shapes[1], *shapes[0]
+        if key not in self._ahead:
+            flat = functools.wraps(fn)(
+                lambda own, *args: fn(jax.tree.unflatten(structure, own), *args)
+            )
+            with full_precision():
+                lowered = quick_jit(flat, optimizes).lower(leaves, *examples)
+            self._ahead[key] = _COMPILING.submit(lowered.compile)
+        compiled = self._ahead[key]
+        return lambda *args: compiled.result()(leaves, *args)
 
 
 def replicate(tree: Any, like: Any) -> Any:

@@ -13,13 +13,15 @@ import numpy as np
 import pandas as pd
 from numpyro.primitives import Messenger
 
+from numpyro_yoaso.core.layout import Args, Kwargs
+
 # NumPyro has one stack of handlers for all threads, so they take turns.
 _HANDLER_STACK = threading.RLock()
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or".split()  # noqa: SIM905
 _COMPARISONS = "lt le gt ge eq ne".split()  # noqa: SIM905
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether `value` is a NumPy or JAX array of numbers."""
     is_numpy = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     return is_numpy or isinstance(value, jax.Array)
@@ -29,7 +31,7 @@ def is_float_array(value: Any) -> bool:
     return is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     return isinstance(value, pd.Series | pd.DataFrame)
 
 
@@ -51,7 +53,7 @@ class _Array(np.ndarray):
         return super().__getitem__(key)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        def plain(values: tuple) -> tuple:
+        def plain(values: Args) -> Args:
             return tuple(np.asarray(v) if isinstance(v, _Array) else v for v in values)
 
         # NumPyro's constraints hand NumPy data to NumPy, along with bounds that are latent.
@@ -116,7 +118,7 @@ def adapt(value: Any) -> Any:
     return value.view(_Array) if type(value) is np.ndarray else value
 
 
-def adapt_arguments(model: Callable, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+def adapt_arguments(model: Callable, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """Views of the NumPy and pandas arguments that mean the same, and also combine with latents."""
     for name, value in named_leaves(model, args, kwargs).items():
         if isinstance(value, np.ma.MaskedArray):
@@ -124,21 +126,25 @@ def adapt_arguments(model: Callable, args: tuple, kwargs: dict) -> tuple[tuple, 
                 f"Argument {name} is a masked array, and JAX ignores its mask. Pass the values and "
                 "the mask apart, and use numpyro.handlers.mask."
             )
-    return jax.tree.map(_adapt_in_order, (args, kwargs), is_leaf=_is_whole)
+    return map_arguments(adapt, (args, kwargs))
 
 
-def _is_whole(value: Any) -> bool:
+def _is_whole(value: object) -> bool:
     return is_table(value) or type(value) is dict
 
 
-def _adapt_in_order(value: Any) -> Any:
-    # JAX would sort a dict's keys, and a model may go through them in their order.
-    if type(value) is dict:
-        return {k: jax.tree.map(_adapt_in_order, v, is_leaf=_is_whole) for k, v in value.items()}
-    return adapt(value)
+def map_arguments(fn: Callable[[Any], Any], arguments: Any) -> Any:
+    """JAX would sort a dict's keys, which may have no order, or one that the model relies on."""
+
+    def apply(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: map_arguments(fn, item) for key, item in value.items()}
+        return fn(value)
+
+    return jax.tree.map(apply, arguments, is_leaf=_is_whole)
 
 
-def named_leaves(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
+def named_leaves(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Every value among the arguments, by the name that the model gives it."""
     while isinstance(model, Messenger):
         model = model.fn
@@ -148,14 +154,21 @@ def named_leaves(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
     names = [positional[i] if i < len(positional) else f"args[{i}]" for i in range(len(args))]
-    return {
-        name + jax.tree_util.keystr(path): leaf
-        for name, value in [*zip(names, args, strict=True), *kwargs.items()]
-        for path, leaf in jax.tree.leaves_with_path(value, is_leaf=is_table)
-    }
+    pairs = [*zip(names, args, strict=True), *kwargs.items()]
+    return {path: leaf for name, value in pairs for path, leaf in _leaves(name, value)}
 
 
-def named_arrays(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    for path, leaf in jax.tree.leaves_with_path(value, is_leaf=_is_whole):
+        here = name + jax.tree_util.keystr(path)
+        if type(leaf) is dict:
+            for key, item in leaf.items():
+                yield from _leaves(f"{here}[{key!r}]", item)
+        else:
+            yield here, leaf
+
+
+def named_arrays(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """The numeric arrays among the arguments, and the numeric columns of their tables."""
     found: dict[str, Any] = {}
     for name, value in named_leaves(model, args, kwargs).items():
@@ -166,7 +179,7 @@ def named_arrays(model: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
     return {name: value for name, value in found.items() if is_array(value)}
 
 
-def array_shapes(model: Callable, args: tuple, kwargs: dict) -> dict[str, tuple[int, ...]]:
+def array_shapes(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, tuple[int, ...]]:
     """The shape of every array among the arguments, by the name that the model gives it."""
     return {
         name: tuple(np.shape(leaf))
@@ -176,7 +189,7 @@ def array_shapes(model: Callable, args: tuple, kwargs: dict) -> dict[str, tuple[
 
 
 @contextlib.contextmanager
-def model_call(model: Callable, args: tuple, kwargs: dict) -> Iterator[None]:
+def model_call(model: Callable, args: Args, kwargs: Kwargs) -> Iterator[None]:
     """Wraps a public call that runs the model. An error learns which arguments are from pandas."""
     try:
         with _HANDLER_STACK:
@@ -205,7 +218,7 @@ def model_call(model: Callable, args: tuple, kwargs: dict) -> Iterator[None]:
         raise
 
 
-def check_integers(model: Callable, args: tuple, kwargs: dict, constants: list) -> None:
+def check_integers(model: Callable, args: Args, kwargs: Kwargs, constants: list[jax.Array]) -> None:
     """Refuse integers that reached JAX, among a trace's `constants`, only by wrapping around."""
     for name, value in named_arrays(model, args, kwargs).items():
         if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size:

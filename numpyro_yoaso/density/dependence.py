@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from numpyro_yoaso.core.jaxprs import called_jaxpr, scan_parts
+from numpyro_yoaso.core.compat import opened, scan_parts
+from numpyro_yoaso.core.jaxprs import called_jaxpr
 
 
 class Rows(NamedTuple):
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
 
 # A value may also be None if it does not depend on the inputs, or one of these.
 MIXED = "mixed"
-_ZERO, _COUNTER, _NEGATIVE = "zero", "a scan's counter", "whether the counter is negative"
+_RANGE, _COUNTER = "the numbers from 0", "that of a scan's step"
 State = Rows | str | None
 
 _ELEMENTWISE = """
@@ -45,14 +46,12 @@ def follow_rows(jaxpr: Jaxpr, inputs: Sequence[State]) -> list[State]:
     states: dict[Any, State] = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> State:
-        if isinstance(atom, Literal):
-            return _ZERO if atom.val == 0 else None
-        return states.get(atom)
+        return None if isinstance(atom, Literal) else states.get(atom)
 
     for equation in jaxpr.eqns:
         found = [*map(read, equation.invars)]
         if called := called_jaxpr(equation):
-            outputs = follow_rows(called.jaxpr, found)
+            outputs = follow_rows(opened(called)[0], found)
         elif equation.primitive.name == "scan":
             outputs = _through_scan(equation, found)
         else:
@@ -75,12 +74,10 @@ def _join(states: Sequence[State]) -> State:
 def _through(equation: JaxprEqn, states: list[State]) -> State:
     name = equation.primitive.name
     if not any(map(depends, states)):
-        # How a counter becomes an index: `where(i < 0, i + n, i)`.
-        if name in ("convert_element_type", "stage"):
-            return states[0]
-        if name == "lt" and states == [_COUNTER, _ZERO]:
-            return _NEGATIVE
-        return _COUNTER if name == "select_n" and states[:2] == [_NEGATIVE, _COUNTER] else None
+        if name == "iota" and len(equation.params["shape"]) == 1:
+            return _RANGE
+        return states[0] if name in ("convert_element_type", "stage") else None
+
     moved: list[State] = []
     for i, state in enumerate(states):
         if not isinstance(state, Rows) or state.axis is None:
@@ -157,20 +154,15 @@ def _axis_after_gather(equation: JaxprEqn, operand: int, axis: int) -> int | Non
 
 
 def _through_scan(equation: JaxprEqn, states: list[State]) -> list[State]:
-    body = equation.params["jaxpr"].jaxpr
+    body = opened(equation.params["jaxpr"])[0]
     if any(isinstance(state, Rows) and state.axis is None for state in states):
         return [_join(states)] * len(equation.outvars)
     constants, first, xs = scan_parts(equation, [None if s == _COUNTER else s for s in states])
     xs = [Rows(x.axis - 1 if x.axis else None, x.lag) if isinstance(x, Rows) else x for x in xs]
-    counters = [
-        state == _ZERO and _counts(body, len(constants) + i, i) for i, state in enumerate(first)
-    ]
+    xs = [_COUNTER if x == _RANGE else x for x in xs]
     carry = [_join([state]) for state in first]
     while True:
-        given = [
-            _COUNTER if counts else state for counts, state in zip(counters, carry, strict=True)
-        ]
-        outputs = follow_rows(body, [*constants, *given, *xs])
+        outputs = follow_rows(body, [*constants, *carry, *xs])
         grown = [_join([a, _a_step_later(b)]) for a, b in zip(carry, outputs, strict=False)]
         if grown == carry:
             break
@@ -191,14 +183,3 @@ def _a_step_later(state: State) -> State:
     if isinstance(state, Rows) and state.axis is None:
         return MIXED if state.lag else Rows(None, lag=True)
     return state
-
-
-def _counts(body: Jaxpr, input_number: int, output_number: int) -> bool:
-    """Whether a scan's body adds 1 to that part of its carry."""
-    adds = (e for e in body.eqns if e.primitive.name == "add")
-    return any(
-        e.outvars[0] is body.outvars[output_number]
-        and e.invars[0] is body.invars[input_number]
-        and getattr(e.invars[1], "val", None) == 1
-        for e in adds
-    )

@@ -1,188 +1,285 @@
-"""Which discrete sites can be summed over exactly, and along which independent rows."""
+"""The one enumerator: exact sums over a group of discrete latents, and draws of them."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import logsumexp
+from jax.typing import ArrayLike
 
-from numpyro_yoaso.core.chunks import map_in_chunks
-from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.core.chunks import chunk_size_for, map_in_chunks
+from numpyro_yoaso.core.layout import Shape
 from numpyro_yoaso.density import markov
-from numpyro_yoaso.density.categories import DiscreteSite
-from numpyro_yoaso.density.dependence import Rows, depends, follow_rows
-from numpyro_yoaso.density.description import Description
+from numpyro_yoaso.density.density import Arrays, Density
+from numpyro_yoaso.density.groups import Factor, Group, RowAxes
 
-# An exact sum is used if it takes few model runs, or if all the runs together are small.
-_FEW_RUNS, _MOST_RUNS, _SMALL_WORK, _MOST_STATES = 64, 2**14, 2**19, 32
-
-Axes = tuple[int, ...]
-# From the discrete sites' category indices to each site's scaled log density.
-Densities = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]
+# A variable's name, that of its previous step, or the number of some rows.
+Dim = str | int
+# Uniform noise for a site, in a shape. Inverse CDFs suit stratified draws.
+Levels = Callable[[str, Shape], jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Discrete sites that interact, and the factors (sites' log densities) that depend on them.
+def _previous(name: str) -> str:
+    return f"{name}$previous"
 
-    If `is_exact`, each factor's `axes` run over rows that are independent of one another. If
-    `is_chain` too, the first of them is time, along which each row depends on the one before.
-    """
 
-    sites: tuple[DiscreteSite, ...]
-    factors: tuple[str, ...]
-    is_exact: bool = False
-    axes: tuple[Axes, ...] = ()
-    is_chain: bool = False
+class Table(NamedTuple):
+    """An array whose axes have names."""
 
-    def resized(self, indices: dict[str, Any]) -> "Group":
-        """For sites of the shapes of `indices`."""
-        sites = tuple(dataclasses.replace(s, shape=indices[s.name].shape) for s in self.sites)
-        return dataclasses.replace(self, sites=sites)
+    dims: tuple[Dim, ...]
+    values: jax.Array
 
-    def axes_of(self, name: str) -> Axes:
-        return self.axes[self.factors.index(name)]
+    @classmethod
+    def of_rows(cls, array: jax.Array, rows: RowAxes, reduce: Callable = jnp.sum) -> "Table":
+        """A site's array, reduced over the axes that are no rows."""
+        axes = sorted(rows, key=lambda pair: pair[1])
+        others = tuple(a for a in range(array.ndim) if a not in [axis for _, axis in axes])
+        return cls(tuple(number for number, _ in axes), reduce(array, others))
 
     @property
-    def num_rows(self) -> int:
-        first = self.sites[0]
-        return math.prod(first.shape[axis] for axis in self.axes_of(first.name))
+    def sizes(self) -> dict[Dim, int]:
+        return dict(zip(self.dims, self.values.shape, strict=True))
 
-    @property
-    def row_sizes(self) -> list[int]:
-        """The number of categories of each entry in one row."""
-        return [s.size for s in self.sites for _ in range(math.prod(s.shape) // self.num_rows)]
+    def along(self, dims: Sequence[Dim]) -> jax.Array:
+        """With an axis for each of `dims`, of length 1 where it has none."""
+        order = [self.dims.index(dim) for dim in dims if dim in self.dims]
+        return self.values.transpose(order).reshape([self.sizes.get(dim, 1) for dim in dims])
 
-    @property
-    def num_combinations(self) -> int:
-        return math.prod(self.row_sizes)
+    def spread(self, rows: RowAxes, shape: Shape) -> jax.Array:
+        """The inverse of `of_rows`, for a site of that shape."""
+        numbers = {axis: number for number, axis in rows}
+        return jnp.broadcast_to(self.along([numbers.get(a, -1) for a in range(len(shape))]), shape)
 
-    @property
-    def num_runs(self) -> int:
-        """How many runs of the model an exact sum takes."""
-        return self.num_combinations ** (1 + self.is_chain)
+    def times(self, other: "Table") -> "Table":
+        return self._replace(values=self.values * other.along(self.dims))
 
-    @property
-    def summary(self) -> str:
-        names = ", ".join(site.name for site in self.sites)
-        return (
-            f"{names} summed out{' as a chain' * self.is_chain}"
-            if self.is_exact
-            else f"{names} mean-field"
+    def __neg__(self) -> "Table":
+        return self._replace(values=-self.values)
+
+    def summed_to(self, rows: Collection[int]) -> "Table":
+        """The product of the densities over any other rows."""
+        gone = [i for i, dim in enumerate(self.dims) if isinstance(dim, int) and dim not in rows]
+        return Table(
+            tuple(d for i, d in enumerate(self.dims) if i not in gone), self.values.sum(gone)
         )
 
-    def to_rows(self, name: str, array: Any) -> jax.Array:
-        axes = self.axes_of(name)
-        return jnp.moveaxis(array, axes, range(len(axes))).reshape(self.num_rows, -1)
+    def at(self, chosen: Mapping[str, "Table"]) -> "Table":
+        """With these variables fixed, row by row."""
+        table = self
+        for name in (name for name in chosen if name in self.dims):
+            dims = [*dict.fromkeys([*table.dims, *chosen[name].dims])]
+            index = chosen[name].along(dims)
+            values = jnp.take_along_axis(table.along(dims), index, axis := dims.index(name))
+            table = Table(tuple(dim for dim in dims if dim != name), values.squeeze(axis))
+        return table
 
-    def from_rows(self, name: str, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        axes = self.axes_of(name)
-        moved = [shape[i] for i in axes] + [n for i, n in enumerate(shape) if i not in axes]
-        rows = jnp.broadcast_to(rows, (self.num_rows, math.prod(shape) // self.num_rows))
-        return jnp.moveaxis(rows.reshape(moved), range(len(axes)), axes)
 
-    def indices(self, combination: jax.Array) -> dict[str, jax.Array]:
-        """The sites' indices, from the number of each row's combination of categories."""
-        sizes = np.array(self.row_sizes)
-        digits = combination.reshape(-1, 1)
-        if len(sizes) > 1:
-            digits = digits // (np.cumprod(sizes) // sizes) % sizes
-        ends = np.cumsum([math.prod(site.shape) // self.num_rows for site in self.sites])
-        parts = zip(self.sites, jnp.split(digits, ends[:-1], axis=1), strict=True)
-        return {site.name: self.from_rows(site.name, part, site.shape) for site, part in parts}
+def _added(tables: Iterable[Table]) -> Table:
+    tables = [*tables]
+    # The rows lie last, where XLA works on many at once.
+    dims = sorted(
+        dict.fromkeys(d for t in tables for d in t.dims), key=lambda d: isinstance(d, int)
+    )
+    return Table(tuple(dims), functools.reduce(jnp.add, [t.along(dims) for t in tables]))
 
-    def tables(self, densities: Densities, runs_at_once: int) -> dict[str, jax.Array]:
-        """Each factor's log density by (time, previous combination, combination, row).
 
-        `densities` takes this group's indices. Without a chain, the first two axes have length 1.
+class Enumeration:
+    """An exact group, given the other inputs of a density."""
+
+    def __init__(self, density: Density, group: Group, inputs: Mapping[str, ArrayLike]) -> None:
+        self.density, self.group, self.inputs = density, group, inputs
+        self.variables = {variable.name: variable for variable in group.variables}
+        self.sites = sites = density.description.sites
+        self.entries = {n: v.entries_in_a_row(sites[n].shape) for n, v in self.variables.items()}
+        self.counts = {n: v.categories.size ** self.entries[n] for n, v in self.variables.items()}
+        self.lengths = {n: sites[f.name].batch_shape[a] for f in group.factors for n, a in f.rows}
+        self.weights = density.only("scale", "mask", of=[f.name for f in group.factors])(inputs)
+
+    def value(self, name: str, combination: Table) -> jax.Array:
+        """A site's value, from the number of each row's combination of categories."""
+        variable = self.variables[name]
+        size, shape = variable.categories.size, variable.categories.shape_in(self.sites[name].shape)
+        index, axes = combination.spread(variable.rows, shape), [axis for _, axis in variable.rows]
+        if self.entries[name] != 1:
+            within = [1 if axis in axes else length for axis, length in enumerate(shape)]
+            index = index // (size ** np.arange(self.entries[name])).reshape(within) % size
+        return variable.categories.value(index)
+
+    def _is_even(self, name: str) -> Table:
+        time = self.variables[name].time
+        assert time is not None
+        return Table((time,), jnp.arange(self.lengths[time]) % 2 == 0)
+
+    def _tabulate(self, factors: list[Factor], is_scaled: bool) -> dict[str, Table]:
+        """Factors with the same parents, at each combination of those."""
+        parents, lagged = factors[0].parents, factors[0].lagged
+        dims = [*parents, *map(_previous, lagged)]
+        counts = [self.counts[n] for n in parents + lagged]
+        density = self.density.only("log_prob", of=[factor.name for factor in factors])
+
+        def costs(run: jax.Array) -> Arrays:
+            digits = dict(
+                zip(dims, jnp.unravel_index(run, counts) if dims[1:] else [run], strict=True)
+            )
+            chosen = {name: Table((), digits[name]) for name in parents}
+            for name in lagged:
+                # Alternating between two combinations shows every time each pair, in one order.
+                time, is_even = self._is_even(name)
+                chosen[name] = Table(
+                    time, jnp.where(is_even, digits[name], digits[_previous(name)])
+                )
+            found = density({**self.inputs, **{n: self.value(n, chosen[n]) for n in parents}})
+            scales = self.weights["scale"] if is_scaled else {}
+            terms = {
+                n: value * scales[n] if n in scales else value
+                for n, value in found["log_prob"].items()
+            }
+            return {f.name: Table.of_rows(terms[f.name], f.rows).values for f in factors}
+
+        runs = jnp.arange(math.prod(counts))
+        found = map_in_chunks(costs, runs, chunk_size_for(density.program.width))
+        tables = {}
+        for name, _, _, rows in factors:
+            numbers = [number for number, _ in sorted(rows, key=lambda pair: pair[1])]
+            own: tuple[Dim, ...] = *dims, *numbers
+            values = found[name].reshape(*counts, *found[name].shape[1:])
+            for parent in lagged:
+                swapped = values.swapaxes(own.index(parent), own.index(_previous(parent)))
+                values = jnp.where(self._is_even(parent).along(own), values, swapped)
+            tables[name] = Table(own, markov.possible(values) if self.group.is_chain else values)
+        return tables
+
+    def _tables(self, is_scaled: bool) -> dict[str, Table]:
+        alike: dict[tuple[tuple[str, ...], ...], list[Factor]] = {}
+        for factor in self.group.factors:
+            alike.setdefault((factor.parents, factor.lagged), []).append(factor)
+        return {n: t for own in alike.values() for n, t in self._tabulate(own, is_scaled).items()}
+
+    def _gather(self, step: tuple[str, ...], tables: list[Table]) -> tuple[Table, list[Table]]:
+        """The sum of the tables that hold a step's variables, on its rows; and the other tables."""
+        dims, rows = {*step, *map(_previous, step)}, self.variables[step[0]].numbers
+        inside = [table.summed_to(rows) for table in tables if dims & {*table.dims}]
+        return _added(inside), [table for table in tables if not dims & {*table.dims}]
+
+    def _as_chain(self, step: tuple[str, ...], joint: Table) -> tuple[jax.Array, tuple[Dim, ...]]:
+        """The axes (time, previous state, state, *others), and the names of the others."""
+        own = *self._is_even(step[0]).dims, *map(_previous, step), *step
+        others = tuple(dim for dim in joint.dims if dim not in own)
+        values, counts = joint.along([*own, *others]), [self.counts[name] for name in step]
+        rest = values.shape[len(own) :]
+        values = jnp.broadcast_to(values, (len(values), *counts, *counts, *rest))
+        return values.reshape(len(values), *[math.prod(counts)] * 2, *rest), others
+
+    def _sum_out(self, step: tuple[str, ...], joint: Table) -> Table:
+        if (time := self.variables[step[0]].time) is None:
+            others = tuple(dim for dim in joint.dims if dim != step[0])
+            return Table(others, logsumexp(joint.values, joint.dims.index(step[0])))
+        steps, others = self._as_chain(step, joint)
+        return Table((time, *others), markov.log_total(steps))
+
+    def _scale(self, name: str) -> Table:
+        if name not in self.weights["scale"]:
+            return Table((), jnp.ones(()))
+        scale = jnp.broadcast_to(self.weights["scale"][name], self.sites[name].batch_shape)
+        return Table.of_rows(scale, self.variables[name].rows, jnp.mean)
+
+    @functools.cached_property
+    def _eliminated(self) -> tuple[list[Table], list[Table]]:
+        """Each step's unscaled table, and those that are left at the end."""
+        tables, joints = [*self._tables(is_scaled=True).values()], []
+        for step in self.group.order:
+            joint, tables = self._gather(step, tables)
+            # A scale weighs a row as a whole, and does not sharpen its conditional.
+            scale = self._scale(step[0])
+            joints.append(joint.times(scale._replace(values=1 / scale.values)))
+            tables.append(self._sum_out(step, joints[-1]).times(scale))
+        return joints, tables
+
+    def _padding(self, name: str) -> jax.Array | float:
+        """Each masked entry is uniform and independent of the rest, and is no part of the model."""
+        site, categories = self.sites[name], self.variables[name].categories
+        if not site.is_masked:  # A scalar mask(False) marks a flat prior, whose latent does count.
+            return 0.0
+        entries = math.prod(categories.shape_in(site.shape)) // math.prod(site.batch_shape)
+        is_masked = ~jnp.broadcast_to(self.weights["mask"][name], site.batch_shape)
+        return is_masked * (entries * math.log(categories.size))
+
+    def log_marginal(self) -> list[jax.Array]:
+        """Terms of the log density of the group's factors, with the group summed out."""
+        masked = (name for name in self.variables if self.sites[name].is_masked)
+        padding = [-self._padding(name) * self.weights["scale"].get(name, 1) for name in masked]
+        return [*(table.values for table in self._eliminated[1]), *map(jnp.asarray, padding)]
+
+    def _with_previous(self, chosen: Mapping[str, Table]) -> dict[str, Table]:
+        """At the first time, no table depends on the previous state."""
+        shifted = {
+            _previous(name): table._replace(
+                values=jnp.roll(table.values, 1, table.dims.index(time))
+            )
+            for name, table in chosen.items()
+            if (time := self.variables[name].time) is not None
+        }
+        return {**chosen, **shifted}
+
+    def draw(self, levels: Levels | None) -> tuple[dict[str, Table], Arrays]:
+        """Each row's combination, from the posterior, and the sites' log probabilities.
+
+        Then `log p - log q` does not depend on the draw, and its gradient is that of the model
+        with the group summed out. Without `levels`, each is the likeliest given the earlier ones.
         """
-        count, first = self.num_combinations, self.sites[0]
-        length = first.shape[self.axes_of(first.name)[0]] if self.is_chain else 1
-        is_even = (np.arange(length) % 2 == 0)[:, None]
+        chosen: dict[str, Table] = {}
+        log_q = {n: jnp.zeros(self.sites[n].batch_shape) + self._padding(n) for n in self.variables}
+        for step, joint in zip(self.group.order[::-1], self._eliminated[0][::-1], strict=True):
+            joint, first = joint.at(self._with_previous(chosen)), self.variables[step[0]]
+            if first.time is None:
+                rows = tuple(dim for dim in joint.dims if dim != first.name)
+                log_probs = jax.nn.log_softmax(joint.along([first.name, *rows]), 0)
+                picked = markov.pick(log_probs, levels and levels(first.name, log_probs.shape[1:]))
+                own = jnp.take_along_axis(log_probs, picked[None], 0)[0]
+            else:
+                steps, others = self._as_chain(step, joint)
+                rows, shape = (first.time, *others), (len(steps), *steps.shape[3:])
+                picked, own = markov.draw_path(steps, levels and levels(first.name, shape))
+            digits = jnp.unravel_index(picked, [self.counts[name] for name in step])
+            chosen |= {name: Table(rows, each) for name, each in zip(step, digits, strict=True)}
+            batch = self.sites[first.name].batch_shape
+            share = own.size / max(math.prod(batch), 1)
+            log_q[first.name] += share * Table(rows, own).spread(first.rows, batch)
+        return chosen, log_q
 
-        def costs(run: jax.Array) -> dict[str, jax.Array]:
-            # Alternating between two combinations shows every time each pair, in one order.
-            by_time = jnp.where(is_even, run % count, run // count)
-            rows = jnp.broadcast_to(by_time, (length, self.num_rows // length))
-            found = densities(self.indices(rows if self.is_chain else run))
-            return {name: self.to_rows(name, found[name]).sum(1) for name in self.factors}
+    def left_out(self, terms: Collection[str], chosen: Mapping[str, Table]) -> jax.Array | None:
+        """The log density of each entry of these factors given all else, its own latents summed.
 
-        def arrange(table: jax.Array) -> jax.Array:
-            table = table.reshape(-1, count, length, self.num_rows // length)
-            if self.is_chain:
-                table = markov.possible(jnp.where(is_even, table, table.swapaxes(0, 1)))
-            return jnp.moveaxis(table, 2, 0)
+        Given a row's own latent, its observation is nearly explained by itself, and leave-one-out
+        estimates fail. Latents that several observations share stay as they were `chosen`. None
+        if all do.
+        """
+        factor = next(factor for factor in self.group.factors if factor.name in terms)
+        rows, batch = {number for number, _ in factor.rows}, self.sites[factor.name].batch_shape
+        own = [name for name, variable in self.variables.items() if rows <= variable.numbers]
+        if not own or math.prod(self.lengths[number] for number in rows) != math.prod(batch):
+            return None
+        shared = self._with_previous({n: t for n, t in chosen.items() if n not in own})
+        tables = {name: table.at(shared) for name, table in self._unscaled.items()}
+        # All the tables, and all but these factors', go through the same steps.
+        whole, rest = [*tables.values()], [t for name, t in tables.items() if name not in terms]
+        for step in (step for step in self.group.order if step[0] in own):
+            (joint, whole), (without, rest) = self._gather(step, whole), self._gather(step, rest)
+            if self.variables[step[0]].time in rows:
+                (steps, others), time = self._as_chain(step, joint), self._is_even(step[0]).dims
+                term = self._as_chain(step, _added([joint, -without]))[0]
+                whole.append(Table((*time, *others), markov.left_out(steps, term)))
+            else:
+                whole.append(self._sum_out(step, joint))
+                rest.append(self._sum_out(step, without))
+        parts = [*whole, *(-table for table in rest)]
+        found = _added(table.summed_to(rows) for table in parts if rows <= {*table.dims})
+        return found.spread(factor.rows, batch)
 
-        return jax.tree.map(arrange, map_in_chunks(costs, jnp.arange(self.num_runs), runs_at_once))
-
-
-def find_groups(
-    sites: list[DiscreteSite], description: Description, densities: Densities
-) -> tuple[Group, ...]:
-    """Split the sites into groups that share no factor, each with its best way to be summed."""
-    zeros = {site.name: jax.ShapeDtypeStruct(site.shape, jnp.result_type(int)) for site in sites}
-    traced, shapes = jax.make_jaxpr(lambda indices: densities(indices), return_shape=True)(zeros)
-    inputs, outputs = sorted(zeros), sorted(shapes)
-    found = sources(traced.jaxpr, [frozenset({name}) for name in inputs])
-    causes = dict(zip(outputs, found, strict=True))
-    causes |= {name: causes[name] | {name} for name in zeros}
-    components: list[set[str]] = []
-    for cause in filter(None, causes.values()):
-        joined = set(cause).union(*(c for c in components if c & cause))
-        components = [*(c for c in components if not c & cause), joined]
-
-    def follow(axes: dict[str, int]) -> dict[str, Any]:
-        states = [Rows(axes[name]) if name in axes else None for name in inputs]
-        return dict(zip(outputs, follow_rows(traced.jaxpr, states), strict=True))
-
-    groups = []
-    for names in components:
-        factors = tuple(name for name in description.sites if causes[name] & names)
-        group = Group(tuple(site for site in sites if site.name in names), factors)
-        exact = _along_rows(group, description, follow)
-        work = sum(shapes[name].size for name in factors)
-        groups.append(exact if exact and _is_affordable(exact, work) else group)
-    return tuple(groups)
-
-
-def _along_rows(group: Group, description: Description, follow: Callable) -> Group | None:
-    """With every axis along which its rows provably stay apart, or form a chain."""
-    first, described = group.sites[0], description.sites
-    found: list[tuple[bool, list[int]]] = []
-    plates = set()
-    for axis, size in enumerate(first.shape[: len(described[first.name].batch_shape)]):
-        plate = described[first.name].plate_at(axis)
-        starts = {site.name: described[site.name].axis_of(plate, size) for site in group.sites}
-        starts[first.name] = axis
-        if None in starts.values():
-            continue
-        # A uniform prior does not depend on its own site, but has its rows.
-        own = {name: Rows(at) for name, at in starts.items()}
-        states = follow(starts)
-        rows: list = [
-            states[name] if depends(states[name]) else own.get(name) for name in group.factors
-        ]
-        is_apart = all(isinstance(state, Rows) for state in rows)
-        if is_apart and all(rows[group.factors.index(n)].axis == at for n, at in starts.items()):
-            found.append((any(state.lag for state in rows), [state.axis for state in rows]))
-            plates.add(plate)
-    chains = [each for each in found if each[0]][:1]
-    kept = chains + [each for each in found if not each[0]]
-    # A conditional on a minibatch is right only for latents that belong to its rows.
-    frames = (frame for name in group.factors for frame in described[name].frames)
-    if any(frame.batch < frame.size and frame.name not in plates for frame in frames):
-        return None
-    axes = tuple(tuple(at[i] for _, at in kept) for i in range(len(group.factors)))
-    return dataclasses.replace(group, is_exact=True, axes=axes, is_chain=bool(chains))
-
-
-def _is_affordable(group: Group, work: int) -> bool:
-    sizes = group.row_sizes
-    if sum(size > 1 for size in sizes) > _MOST_RUNS.bit_length():
-        return False
-    runs, plain = group.num_runs, max(_FEW_RUNS, 2 * sum(sizes))
-    is_few = runs <= plain or (group.is_chain and group.num_combinations <= _MOST_STATES)
-    return is_few or (runs <= _MOST_RUNS and runs * work <= _SMALL_WORK)
+    @functools.cached_property
+    def _unscaled(self) -> dict[str, Table]:
+        return self._tables(is_scaled=False)

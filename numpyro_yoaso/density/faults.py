@@ -10,12 +10,16 @@ import numpyro
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
+from numpyro_yoaso.core.compat import Message
 from numpyro_yoaso.core.errors import FitError
+from numpyro_yoaso.core.keys import constant_key
+from numpyro_yoaso.core.layout import Args, Kwargs, Params
 from numpyro_yoaso.density.arguments import is_float_array, named_arrays
 from numpyro_yoaso.density.runs import ModelRun
-from numpyro_yoaso.density.sites import is_latent, log_prob, sample_sites
+from numpyro_yoaso.density.sites import Trace, is_latent, log_prob, sample_sites
 
 _DRAWS_SEARCHED = 8
+Fault = tuple[str, str]  # a site, and what is wrong with it
 
 
 def is_about_values(error: Exception) -> bool:
@@ -28,7 +32,7 @@ def fill_in(value: Any) -> Any:
     return jnp.nan_to_num(value, nan=1, posinf=1, neginf=1) if is_float_array(value) else value
 
 
-def _describe_data(model: Callable, args: tuple, kwargs: dict) -> str:
+def _describe_data(model: Callable, args: Args, kwargs: Kwargs) -> str:
     for name, value in named_arrays(model, args, kwargs).items():
         if is_float_array(value) and not (finite := jnp.isfinite(jnp.asarray(value))).all():
             first = [int(i) for i in np.unravel_index(int(jnp.argmin(finite)), value.shape)]
@@ -40,7 +44,7 @@ def _describe_data(model: Callable, args: tuple, kwargs: dict) -> str:
     return ""
 
 
-def _fault_in_value(site: dict) -> str | None:
+def _fault_in_value(site: Message) -> str | None:
     fn, value = site["fn"], site["value"]
     is_finite = bool(jnp.isfinite(log_prob(site)).all())
     # A masked entry has a log density of 0, and its value does not matter.
@@ -57,7 +61,7 @@ def _fault_in_value(site: dict) -> str | None:
     )
 
 
-def _fault_in_gradient(model: Callable, args: tuple, kwargs: dict, trace: dict) -> tuple | None:
+def _fault_in_gradient(model: Callable, args: Args, kwargs: Kwargs, trace: Trace) -> Fault | None:
     values = {
         n: s["value"] for n, s in trace.items() if s["type"] in ("param", "plate") or is_latent(s)
     }
@@ -88,12 +92,14 @@ def _fault_in_gradient(model: Callable, args: tuple, kwargs: dict, trace: dict) 
 
 
 def _find_fault(
-    model: Callable, guide: Callable | None, params: dict, args: tuple, kwargs: dict
-) -> tuple | None:
+    model: Callable, guide: Callable | None, params: Params, args: Args, kwargs: Kwargs
+) -> Fault | None:
     for seed in range(_DRAWS_SEARCHED if guide else 1):
-        guide_trace = {}
+        guide_trace: Trace = {}
         if guide is None:
-            model_trace = ModelRun.here(model, args, kwargs).trace_with(init_to_uniform)
+            model_trace = ModelRun.here(model, args, kwargs).trace_from(
+                constant_key(), init_to_uniform
+            )
         else:
             drawn = handlers.substitute(handlers.seed(guide, seed), params)
             guide_trace = handlers.trace(drawn).get_trace(*args, **kwargs)
@@ -113,7 +119,7 @@ def _find_fault(
 
 
 def explain(
-    model: Callable, guide: Callable | None, params: dict, args: tuple, kwargs: dict, state: Any
+    model: Callable, guide: Callable | None, params: Params, args: Args, kwargs: Kwargs, state: Any
 ) -> FitError:
     """The error for a fit that can take no step. Without a guide, looks at random latents."""
     with numpyro.validation_enabled(False):

@@ -10,6 +10,7 @@ from jax.nn import logsumexp
 
 # Stands for log 0, so that a term can be taken out of a sum again.
 IMPOSSIBLE = -1e4
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def possible(log_densities: jax.Array) -> jax.Array:
@@ -19,7 +20,7 @@ def possible(log_densities: jax.Array) -> jax.Array:
 def _messages(steps: jax.Array, reverse: bool) -> tuple[jax.Array, jax.Array]:
     """The normalized log message that arrives at each step, and what each adds to the total."""
 
-    def advance(message: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple]:
+    def advance(message: jax.Array, step: jax.Array) -> tuple[jax.Array, _Pair]:
         new = logsumexp(message[:, None] + step, 0)
         return new - (added := logsumexp(new, 0)), (message, added)
 
@@ -47,7 +48,9 @@ def pick(log_probs: jax.Array, level: jax.Array | None) -> jax.Array:
 def draw_path(steps: jax.Array, levels: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """A path by `pick`, and the log probability of each of its steps."""
 
-    def advance(previous: jax.Array, step: tuple) -> tuple[jax.Array, tuple]:
+    def advance(
+        previous: jax.Array, step: tuple[jax.Array, jax.Array | None]
+    ) -> tuple[jax.Array, _Pair]:
         row = jnp.take_along_axis(step[0], previous[None, None], 0)[0]
         state = pick(row, step[1]).astype(previous.dtype)
         return state, (state, jnp.take_along_axis(row, state[None], 0)[0])

@@ -1,82 +1,57 @@
 """What a model's traced density says of its continuous latents."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpyro
 from jax.extend.core import JaxprEqn
 from numpyro.distributions import constraints
 
 from numpyro_yoaso.core.jaxprs import sources
-from numpyro_yoaso.density.description import Site
+from numpyro_yoaso.density.density import Density
 
-# Each one costs a few Hessians at every stage of a warm-up.
-MOST_HYPERPARAMETERS = 24
-_SMALL_SITE = 4
+_PRODUCTS = "mul", "dot_general", "div", "triangular_solve"
 
 
 class Structure(NamedTuple):
-    """The sites that a guide treats apart.
+    """How the sites act on each other.
 
     Attributes:
-        hyperparameters: Small sites that are constrained, or that scale other latents.
+        scaled: By site, the others that it multiplies or divides.
+        multipliers: All the sites in a product, even as an intercept that is added to a factor.
         walks: By site, the axis along which the model takes its running total.
-        multipliers: All the sites that scale others.
     """
 
-    hyperparameters: tuple[str, ...]
+    scaled: dict[str, set[str]]
+    multipliers: set[str]
     walks: dict[str, int]
-    multipliers: frozenset[str]
 
 
-def find_structure(sites: dict[str, Site], log_density: Callable[[dict], list]) -> Structure:
-    """`log_density` takes the sites' unconstrained values."""
-    sizes = {name: math.prod(site.full_shape) for name, site in sites.items()}
-    multipliers: set[str] = set()
-    scales: set[str] = set()
-    walks: dict[str, int] = {}
+def find_structure(density: Density) -> Structure:
+    sites = density.description.of_kind("continuous")
+    sizes = {name: math.prod(site.free_shape) for name, site in sites.items()}
+    is_real = {name: site.is_on(constraints.real) for name, site in sites.items()}
+    found = Structure({name: set() for name in sites}, set(), {})
 
-    def size_of(names: frozenset) -> int:
-        return sum(sizes[name] for name in names)
+    def bulk(names: frozenset[str]) -> tuple[int, int]:
+        return sum(sizes[name] for name in names if is_real[name]), sum(
+            map(sizes.__getitem__, names)
+        )
 
-    def visit(equation: JaxprEqn, labels: list[frozenset]) -> None:
+    def visit(equation: JaxprEqn, labels: list[frozenset[str]]) -> None:
         operation = equation.primitive.name
-        if operation in ("mul", "dot_general", "div", "triangular_solve") and all(labels):
-            if labels[0] != labels[1]:
-                divisor = {"div": labels[1], "triangular_solve": labels[0]}.get(operation)
-                multipliers.update(operand := divisor or min(labels, key=size_of))
-                # A site that is only added to a large one, as an intercept is, scales nothing.
-                if size_of(operand) <= MOST_HYPERPARAMETERS:
-                    scales.update(operand)
+        if operation in _PRODUCTS and all(labels) and labels[0] != labels[1]:
+            divisor = {"div": labels[1], "triangular_solve": labels[0]}.get(operation)
+            scale = divisor or min(labels, key=bulk)
+            found.multipliers.update(scale)
+            largest = max(sizes[name] for name in scale)
+            # A real site that is only added to a larger one, as an intercept is, scales nothing.
+            for name in (n for n in scale if not is_real[n] or 6 * sizes[n] > largest):
+                found.scaled[name] |= (labels[0] | labels[1]) - scale
         elif operation == "cumsum" and not equation.params["reverse"]:
-            name = max(labels[0], key=sizes.__getitem__)
-            shape, axis = sites[name].full_shape, equation.params["axis"]
-            if sites[name].is_on(constraints.real) and len(shape) == equation.invars[0].aval.ndim:  # type: ignore[attr-defined]
-                walks[name] = axis
+            name = max(sorted(labels[0]), key=sizes.__getitem__)
+            if is_real[name] and sites[name].free_shape == equation.invars[0].aval.shape:  # type: ignore[attr-defined]
+                found.walks[name] = equation.params["axis"]
 
-    names = sorted(sites)
-    with numpyro.validation_enabled(False):
-        free = {
-            name: jax.ShapeDtypeStruct(sites[name].full_shape, jnp.result_type(float))
-            for name in names
-        }
-        jaxpr = jax.make_jaxpr(lambda values: log_density(values))(free).jaxpr
-    sources(jaxpr, [frozenset({name}) for name in names], visit)
-
-    chosen: list[str] = []
-    for name in sorted(sites, key=lambda name: (sizes[name], sites[name].is_on(constraints.real))):
-        # A larger site is a group's own effects, as a rule, unless it is constrained and scales.
-        is_real, is_small = sites[name].is_on(constraints.real), sizes[name] <= _SMALL_SITE
-        is_candidate = sum([not is_real, name in scales, is_small]) >= 2
-        is_candidate &= not sites[name].is_on(constraints.circular)
-        if is_candidate and sum(sizes[n] for n in (*chosen, name)) <= MOST_HYPERPARAMETERS:
-            chosen.append(name)
-    hyperparameters = tuple(name for name in sites if name in chosen)
-    return Structure(
-        hyperparameters,
-        {n: axis for n, axis in walks.items() if n not in chosen},
-        frozenset(multipliers),
-    )
+    part = density.only("log_prob")
+    sources(part.program.jaxpr, part.labels(sites), visit)
+    return found

@@ -1,9 +1,10 @@
 """The Gaussian over the continuous latents: full rank where that is affordable."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import scipy.linalg
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.util import periodic_repeat
 
-from numpyro_yoaso.density.description import Site
+from numpyro_yoaso.core.layout import Packing, Params, namespace
+from numpyro_yoaso.density.description import Description, Frame, Site
+from numpyro_yoaso.density.sites import Trace
+from numpyro_yoaso.laplace.transport import Table
 
 AUXILIARY = {"is_auxiliary": True}
 
@@ -35,117 +40,107 @@ class Block(NamedTuple):
     entries: dict[str, np.ndarray]
 
 
-def within_plates(site: Site, plates: dict[str, Any]) -> contextlib.ExitStack:
+# Gives the plate of a frame, or None to leave it out.
+Plates = Callable[[Frame], Any]
+
+
+def within_plates(site: Site, plates: Plates) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
-    for frame in site.frames:
-        stack.enter_context(plates[frame.name])
+    for plate in filter(None, map(plates, site.frames)):
+        stack.enter_context(plate)
     return stack
 
 
-def numbered(shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """The positions of named arrays that lie end to end in a vector."""
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
-    return {
-        name: np.arange(end - math.prod(shape), end).reshape(shape)
-        for (name, shape), end in zip(shapes.items(), ends, strict=True)
-    }
-
-
-def split(vector: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
-    """Those arrays, from the last axis of `vector`."""
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
-    return {
-        name: vector[..., end - math.prod(shape) : end].reshape(vector.shape[:-1] + shape)
-        for (name, shape), end in zip(shapes.items(), ends, strict=True)
-    }
-
-
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class Gaussian:
-    """The smallest global sites, up to `max_full_rank` latents, share one covariance matrix.
+    """The `joint` sites share one covariance matrix, and those `apart` are mean-field.
 
-    The others are mean-field. All values here are unconstrained. A flat vector holds the sites in
-    the order of `shapes`: the joint ones first.
+    All values here are unconstrained.
     """
 
-    def __init__(
-        self, sites: dict[str, Site], prefix: str, init_scale: float, max_full_rank: int
-    ) -> None:
-        self.sites, self.prefix, self.init_scale = sites, prefix, init_scale
+    joint: Packing
+    apart: Packing
+    prefix: str
+
+    @classmethod
+    def of(cls, description: Description, prefix: str, max_full_rank: int) -> "Gaussian":
+        """The smallest global sites are joint, up to `max_full_rank` latents."""
+        sites = description.of_kind("continuous")
         sizes = {n: math.prod(site.free_shape) for n, site in sites.items() if not site.is_local}
         shared = sorted(sizes, key=sizes.__getitem__)
         totals = np.cumsum([sizes[name] for name in shared])
         chosen = {n for n, total in zip(shared, totals, strict=True) if total <= max_full_rank}
-        self.joint = {name: site.full_shape for name, site in sites.items() if name in chosen}
-        self.apart = {name: site.full_shape for name, site in sites.items() if name not in chosen}
-        self.shapes = self.joint | self.apart
-        self.size = sum(map(math.prod, self.shapes.values()))
+        chosen = chosen if any(sizes[name] for name in chosen) else set()
+        shapes = {name: site.on_all_rows(site.free_shape) for name, site in sites.items()}
+        joint = {name: shape for name, shape in shapes.items() if name in chosen}
+        apart = {name: shape for name, shape in shapes.items() if name not in chosen}
+        return cls(Packing.of(joint), Packing.of(apart), prefix)
+
+    @functools.cached_property
+    def packing(self) -> Packing:
+        """That of all the latents: the joint ones first."""
+        return Packing(self.joint.items + self.apart.items)
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
         prefix = self.prefix
-        joint = Block(f"{prefix}_loc", f"{prefix}_scale_tril", True, numbered(self.joint))
-        return [joint] * bool(self.joint) + [
-            Block(f"{name}_{prefix}_loc", f"{name}_{prefix}_scale", False, numbered({name: shape}))
-            for name, shape in self.apart.items()
+        joint = Block(f"{prefix}_loc", f"{prefix}_scale_tril", True, self.joint.entries)
+        return [joint] * bool(self.joint.size) + [
+            Block(
+                f"{item[0]}_{prefix}_loc",
+                f"{item[0]}_{prefix}_scale",
+                False,
+                Packing((item,)).entries,
+            )
+            for item in self.apart.items
         ]
 
-    @property
-    def loc_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each block's location."""
-        joint = (sum(map(math.prod, self.joint.values())),)
-        shapes = [joint] * bool(self.joint) + [*self.apart.values()]
-        return {block.loc: shape for block, shape in zip(self.blocks, shapes, strict=True)}
+    @functools.cached_property
+    def locations(self) -> Packing:
+        """The latents again, by the name of their block's location."""
+        shapes = [(self.joint.size,)] * bool(self.joint.size) + [*self.apart.shapes.values()]
+        return Packing(tuple(zip((block.loc for block in self.blocks), shapes, strict=True)))
 
-    def fits(self, params: dict[str, Any]) -> bool:
-        return all(n in params and np.shape(params[n]) == s for n, s in self.loc_shapes.items())
+    def fits(self, params: Params) -> bool:
+        return all(n in params and np.shape(params[n]) == s for n, s in self.locations.items)
 
-    def flatten(self, values: dict[str, Any]) -> jax.Array:
-        return jnp.concatenate([jnp.ravel(values[name]) for name in self.shapes] or [jnp.zeros(0)])
-
-    def start_from(self, trace: dict) -> dict[str, jax.Array]:
-        """The unconstrained values in a trace, repeated along subsampled plates."""
-        values = {}
-        for name, site in self.sites.items():
-            value = biject_to(trace[name]["fn"].support).inv(trace[name]["value"])
-            for frame in site.frames:
-                value = periodic_repeat(value, frame.size, frame.dim - site.free_event_dim)
-            values[name] = jnp.asarray(value, float)
-        return values
-
-    def sample(self, plates: dict, find_start: Callable[[jax.Array], dict]) -> dict[str, jax.Array]:
+    def sample(
+        self,
+        sites: Mapping[str, Site],
+        plates: Plates,
+        init_scale: float,
+        find_start: Callable[[jax.Array], Trace],
+    ) -> dict[str, jax.Array]:
         """A draw. `find_start` takes a key, and is called only if a location has no value yet."""
         values: dict[str, jax.Array] = {}
-        found: list[dict] = []
+        found: dict[str, jax.Array] = {}
 
-        def start(names: Any, key: jax.Array) -> list[jax.Array]:
-            found.extend([] if found else [self.start_from(find_start(key))])
-            return [found[0][name] for name in names]
+        def start(block: Block, key: jax.Array) -> jax.Array:
+            found.update(found or unconstrained(find_start(key), sites))
+            own = jnp.concatenate([found[name].ravel() for name in block.entries])
+            return own.reshape(self.locations.shapes[block.loc])
 
         for block in self.blocks:
-            shape = self.loc_shapes[block.loc]
+            shape, first = self.locations.shapes[block.loc], functools.partial(start, block)
             if block.is_full_rank:
-                loc = numpyro.param(
-                    block.loc,
-                    lambda key: jnp.concatenate([*map(jnp.ravel, start(self.joint, key))]),
-                )
+                loc = numpyro.param(block.loc, first)
                 scale_tril = numpyro.param(
                     block.scale,
-                    lambda _, size=shape[0]: jnp.asarray(self.init_scale * np.eye(size), float),
+                    lambda _, size=shape[0]: jnp.asarray(init_scale * np.eye(size), float),
                     constraint=constraints.lower_cholesky,
                 )
                 joint = dist.MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
                 drawn = numpyro.sample(f"_{self.prefix}_latent", joint, infer=AUXILIARY)
-                values |= split(drawn, self.joint)
+                values |= self.joint.split(drawn)
                 continue
             (name,) = block.entries
-            event_dim = self.sites[name].free_event_dim
-            with within_plates(self.sites[name], plates):
-                loc = numpyro.param(
-                    block.loc, lambda key, name=name: start([name], key)[0], event_dim=event_dim
-                )
+            event_dim = sites[name].free_event_dim
+            with within_plates(sites[name], plates):
+                loc = numpyro.param(block.loc, first, event_dim=event_dim)
                 scale = numpyro.param(
                     block.scale,
-                    lambda _, shape=shape: jnp.full(shape, self.init_scale, float),
+                    lambda _, shape=shape: jnp.full(shape, init_scale, float),
                     constraint=constraints.positive,
                     event_dim=event_dim,
                 )
@@ -153,47 +148,61 @@ class Gaussian:
                 values[name] = numpyro.sample(f"_{name}_latent", normal, infer=AUXILIARY)
         return values
 
-    def mean(self, params: dict[str, Any]) -> jax.Array:
-        return jnp.concatenate([jnp.ravel(params[b.loc]) for b in self.blocks] or [jnp.zeros(0)])
+    def affine(self, params: Params) -> "Affine":
+        scales = [params[str(block.scale)] for block in self.blocks]
+        tril = scales.pop(0) if self.joint.size else np.zeros((0, 0))
+        apart = self.apart.join(dict(zip(self.apart.shapes, scales, strict=True)))
+        loc = self.locations.join({name: params[name] for name in self.locations.shapes})
+        return Affine(loc, tril.astype(loc.dtype), apart.astype(loc.dtype))
 
-    def sds(self, params: dict[str, Any]) -> jax.Array:
-        scales = [(params[block.scale], block.is_full_rank) for block in self.blocks]  # type: ignore[index]
-        sds = [jnp.linalg.norm(s, axis=-1) if is_tril else jnp.ravel(s) for s, is_tril in scales]
-        return jnp.concatenate(sds or [jnp.zeros(0)])
-
-    def affine(self, params: dict[str, Any]) -> "Affine":
-        scales = [params[block.scale] for block in self.blocks]  # type: ignore[index]
-        tril = scales.pop(0) if self.joint else jnp.zeros((0, 0))
-        apart = jnp.concatenate([*map(jnp.ravel, scales)] or [jnp.zeros(0)])
-        return Affine(self.mean(params), jnp.asarray(tril), apart)
-
-    def params_of(self, affine: "Affine") -> dict[str, Any]:
+    def params_of(self, affine: "Affine") -> Params:
         names = [str(block.scale) for block in self.blocks]
-        scales = [affine.tril] * bool(self.joint) + [*split(affine.scale, self.apart).values()]
-        return split(affine.loc, self.loc_shapes) | dict(zip(names, scales, strict=True))
+        scales = [affine.tril] * bool(self.joint.size) + [*self.apart.split(affine.scale).values()]
+        return self.locations.split(affine.loc) | dict(zip(names, scales, strict=True))
+
+
+def unconstrained(trace: Trace, sites: Mapping[str, Site]) -> dict[str, jax.Array]:
+    """The values of these continuous latents in a trace, repeated along subsampled plates."""
+    values = {}
+    for name, site in sites.items():
+        value = biject_to(trace[name]["fn"].support).inv(trace[name]["value"])
+        for frame in site.frames:
+            value = periodic_repeat(value, frame.size, frame.dim - site.free_event_dim)
+        values[name] = jnp.asarray(value, float)
+    return values
 
 
 class Affine(NamedTuple):
-    """A `Gaussian` as a map from noise. Draws lie along the last axis."""
+    """A `Gaussian` as a map from rows of noise, in NumPy or in JAX."""
 
-    loc: Any
-    tril: Any  # for the joint sites
-    scale: Any  # for the others
+    loc: Table
+    tril: Table  # for the joint sites
+    scale: Table  # for the others
 
-    def __call__(self, noise: jax.Array) -> jax.Array:
-        joint, apart = jnp.split(noise, [len(self.tril)])
-        return self.loc[:, None] + jnp.concatenate([self.tril @ joint, self.scale[:, None] * apart])
+    def __call__(self, noise: Table) -> Table:
+        xp = namespace(noise, self.loc)
+        joint, apart = xp.split(noise, [len(self.tril)], 1)
+        return self.loc + xp.concatenate([joint @ self.tril.T, self.scale * apart], 1)
 
-    def inverse(self, values: jax.Array) -> jax.Array:
-        joint, apart = jnp.split(values - self.loc[:, None], [len(self.tril)])
-        joint = jax.scipy.linalg.solve_triangular(self.tril, joint, lower=True)
-        return jnp.concatenate([joint, apart / self.scale[:, None]])
+    def inverse(self, values: Table) -> Table:
+        xp = namespace(values, self.loc)
+        joint, apart = xp.split(values - self.loc, [len(self.tril)], 1)
+        if len(self.tril):
+            solve = (jax.scipy if xp is jnp else scipy).linalg.solve_triangular
+            joint = solve(self.tril, joint.T, lower=True, check_finite=False).T
+        return xp.concatenate([joint, apart / self.scale], 1)
 
     @property
-    def volume(self) -> jax.Array:
-        return jnp.log(jnp.diag(self.tril)).sum() + jnp.log(self.scale).sum()
+    def sds(self) -> Table:
+        xp = namespace(self.loc)
+        return xp.concatenate([xp.linalg.norm(self.tril, axis=1), self.scale])
 
-    def after(self, shift: jax.Array, stretch: jax.Array) -> "Affine":
+    @property
+    def volume(self) -> Table:
+        xp = namespace(self.loc)
+        return xp.log(self.tril.diagonal()).sum() + xp.log(self.scale).sum()
+
+    def after(self, shift: Table, stretch: Table) -> "Affine":
         """The map of noise that is first stretched and shifted."""
-        joint, apart = jnp.split(stretch, [len(self.tril)])
-        return Affine(self(shift[:, None])[:, 0], self.tril * joint, self.scale * apart)
+        joint, apart = stretch[: len(self.tril)], stretch[len(self.tril) :]
+        return Affine(self(shift[None])[0], self.tril * joint, self.scale * apart)

@@ -1,11 +1,11 @@
 """What a kernel needs to know of NumPyro's own autoguides, and of the default one."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import jax
 import numpy as np
-from numpyro.distributions.transforms import ExpTransform, IdentityTransform, SoftplusTransform
 from numpyro.infer import init_to_median, init_to_uniform
 from numpyro.infer.autoguide import (
     AutoContinuous,
@@ -19,14 +19,13 @@ from numpyro.infer.autoguide import (
 )
 
 from numpyro_yoaso.core.compat import latent_unpacker
-from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.layout import Layout, Packing, Params
 from numpyro_yoaso.density.runs import init_near_zero
 from numpyro_yoaso.guides.auto_mixed import AutoMixed
-from numpyro_yoaso.guides.gaussian import Block, numbered
-from numpyro_yoaso.svi.geometry import FullRank, Geometry, Scale
+from numpyro_yoaso.guides.gaussian import Block
 
 
-def parts_of(guide: Any) -> Iterator[AutoGuide]:
+def parts_of(guide: Callable) -> Iterator[AutoGuide]:
     """The autoguides in `guide`; none if it is hand-written."""
     if isinstance(guide, AutoGuideList):
         for part in guide:
@@ -35,7 +34,7 @@ def parts_of(guide: Any) -> Iterator[AutoGuide]:
         yield guide
 
 
-def blocks_of(guide: Any, params: dict[str, Any]) -> Iterator[Block]:
+def blocks_of(guide: Callable, params: Params) -> Iterator[Block]:
     """The locations in a guide, each with its scale where that is a plain one."""
     for part in parts_of(guide):
         prefix = part.prefix
@@ -45,9 +44,11 @@ def blocks_of(guide: Any, params: dict[str, Any]) -> Iterator[Block]:
             for name in part.prototype_trace:
                 if (loc := f"{name}_{prefix}_loc") in params:
                     scale = f"{name}_{prefix}_scale" if isinstance(part, AutoNormal) else None
-                    yield Block(loc, scale, False, numbered({name: np.shape(params[loc])}))
+                    yield Block(
+                        loc, scale, False, Packing.of({name: np.shape(params[loc])}).entries
+                    )
         elif isinstance(part, AutoContinuous) and (loc := f"{prefix}_loc") in params:
-            entries = latent_unpacker(part)(np.arange(part.latent_dim))
+            entries = jax.device_get(latent_unpacker(part)(np.arange(part.latent_dim)))
             if isinstance(part, AutoMultivariateNormal):
                 yield Block(loc, f"{prefix}_scale_tril", True, entries)
             else:
@@ -55,42 +56,39 @@ def blocks_of(guide: Any, params: dict[str, Any]) -> Iterator[Block]:
                 yield Block(loc, f"{prefix}_scale" if has_sds else None, False, entries)
 
 
-def geometry_of(
-    guide: Any, params: dict[str, Any], transforms: dict[str, Any], subsampled: dict[str, int]
-) -> Geometry:
-    """The natural coordinates of `params`. A transport map among them stays as it is."""
+class Marginals(NamedTuple):
+    """The latents for which an autoguide has a location and a plain scale."""
 
-    def transformed_by(kind: Any) -> tuple[str, ...]:
-        return tuple(name for name in params if isinstance(transforms[name], kind))
+    blocks: list[Block]
+    packing: Packing
 
-    layout, blocks, parts = Layout.of(params), [*blocks_of(guide, params)], [*parts_of(guide)]
-    positive = transformed_by(ExpTransform | SoftplusTransform)
-    # A low-rank guide's scales are only a part of its standard deviations.
-    partial = [f"{p.prefix}_scale" for p in parts if isinstance(p, AutoLowRankMultivariateNormal)]
-    scales = [b.scale for b in blocks if b.scale in positive and b.scale not in partial]
-    readings = [part.reading for part in parts if isinstance(part, AutoMixed) and part.reading]
-    shapes = zip(layout.names, layout.shapes, strict=True)
-    return Geometry(
-        layout,
-        tuple(FullRank(b.loc, b.scale, transforms[b.scale]) for b in blocks if b.is_full_rank),  # type: ignore[arg-type, index]
-        tuple(Scale(name, transforms[name]) for name in scales if name),
-        tuple(
-            reading.logit_name(site)
-            for reading in readings
-            for group in reading.groups
-            for site in group.sites
-            if not group.is_exact
-        ),
-        tuple(name for name, shape in shapes if {*subsampled.values()} & {*shape}),
-        tuple(block.loc for block in blocks),
-        transformed_by(IdentityTransform),
-        positive,
-        bool(subsampled),
-    )
+    @classmethod
+    def of(cls, guide: Callable, params: Params) -> "Marginals":
+        blocks = [block for block in blocks_of(guide, params) if block.scale]
+        return cls(
+            blocks, Packing.of({n: np.shape(at) for b in blocks for n, at in b.entries.items()})
+        )
+
+    def _packed(self, of_block: Callable[[Block], np.ndarray]) -> np.ndarray:
+        found = ((of_block(block), block.entries) for block in self.blocks)
+        return self.packing.join({n: v[at] for v, own in found for n, at in own.items()})
+
+    def places(self, layout: Layout) -> np.ndarray:
+        """Those of their locations among the flat parameters."""
+        return self._packed(lambda block: np.flatnonzero(layout.entries({block.loc}))).astype(int)
+
+    def moments(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
+        """Their means, in the parameters' own precision, and their sds."""
+
+        def sds(block: Block) -> np.ndarray:
+            scale = np.asarray(params[str(block.scale)], float)
+            return np.linalg.norm(scale, axis=1) if block.is_full_rank else scale.ravel()
+
+        return self._packed(lambda block: np.asarray(params[block.loc]).ravel()), self._packed(sds)
 
 
 @contextlib.contextmanager
-def starting_near_zero(guide: Any) -> Iterator[None]:
+def starting_near_zero(guide: Callable) -> Iterator[None]:
     """Replaces default starts, all of which can overflow if a covariate is unscaled."""
     defaults = [
         (part, part.init_loc_fn)

@@ -1,21 +1,21 @@
 """The transport map among the default guide's parameters."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
+from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
-from numpyro_yoaso.laplace.transport import Transport, skewed
+from numpyro_yoaso.laplace.curves import skewed
+from numpyro_yoaso.laplace.transport import Table, Transport
 
 _FIELDS = (*Affine._fields, *Transport._fields, "skews")
-
-
-def is_transport_name(name: str) -> bool:
-    return name.endswith(tuple(f"_transport_{field}" for field in (*_FIELDS, "turn")))
 
 
 class Transported(NamedTuple):
@@ -26,36 +26,67 @@ class Transported(NamedTuple):
             so the guide's locations and scales stay in the latents' units.
         transport: The map from there.
         skews: How much each entry is bent on the way between the two.
-        turns: In a kernel's state, those of the guide's `Reading`.
     """
 
     reference: Affine
     transport: Transport
-    skews: Any
-    turns: Any = None
+    skews: Table
 
     @classmethod
-    def among(cls, params: dict, prefix: str, declare: bool = False) -> "Transported | None":
-        """Read it from `params`. If declared, an optimizer carries it along without moving it."""
-        names = [f"{prefix}_transport_{field}" for field in _FIELDS]
-        if not any(name in params for name in names):
+    def among(cls, params: Params, prefix: str) -> "Transported | None":
+        names = {field: f"{prefix}_transport_{field}" for field in _FIELDS}
+        if not any(name in params for name in names.values()):
             return None
-        if missing := [name for name in names if name not in params]:
+        found = Transport._field_defaults | {f: params[n] for f, n in names.items() if n in params}
+        if missing := [name for field, name in names.items() if field not in found]:
             raise ValueError(f"params lacks {missing}. Pass all of result.params.")
-        arrays = [numpyro.param(n, params[n]) if declare else params[n] for n in names]
-        arrays = [jax.lax.stop_gradient(jnp.asarray(array)) for array in arrays]
+        arrays = [found[field] for field in _FIELDS]
         return cls(Affine(*arrays[:3]), Transport(*arrays[3:-1]), arrays[-1])
 
-    def params(self, prefix: str) -> dict[str, Any]:
+    def params(self, prefix: str) -> Params:
         arrays = zip(_FIELDS, (*self.reference, *self.transport, self.skews), strict=True)
-        turns = {f"{name}_{prefix}_transport_turn": v for name, v in (self.turns or {}).items()}
-        return {f"{prefix}_transport_{field}": array for field, array in arrays} | turns
+        return {f"{prefix}_transport_{field}": array for field, array in arrays}
 
-    def __call__(self, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The latents and the log determinant. Draws lie along the last axis."""
-        noise, bend = skewed(self.reference.inverse(draws), self.skews[:, None])
-        latents, volume = self.transport(noise)
-        return latents, volume + bend.sum(0) - self.reference.volume
+    def __call__(self, draws: Table, transport: Callable | None = None) -> tuple[Table, Table]:
+        """The latents and the log determinant of each row. The host brings its own `transport`."""
+        noise, bend = skewed(self.reference.inverse(draws), self.skews)
+        latents, volume, *_ = (transport or self.transport)(noise)
+        return latents, volume + bend.sum(1) - self.reference.volume
+
+
+class _Constant(constraints.Constraint):
+    """One value. Its unconstrained form is empty, so no optimizer can move it, nor let it decay."""
+
+    def __init__(self, value: Table) -> None:
+        self.value = value
+
+    def tree_flatten(self) -> tuple[tuple[object, ...], object]:
+        return (self.value,), (("value",), {})
+
+
+@biject_to.register(_Constant)
+class _ToConstant(Transform):
+    def __init__(self, constraint: _Constant) -> None:
+        self.value = constraint.value
+
+    def __call__(self, _: jax.Array) -> jax.Array:
+        return self.value
+
+    def _inverse(self, _: jax.Array) -> jax.Array:
+        return jnp.zeros(0)
+
+    def tree_flatten(self) -> tuple[tuple[object, ...], object]:
+        return (self.value,), (("value",), {})
+
+
+def declare_map(params: Params, prefix: str) -> None:
+    """Make any map among `params` a part of the guide's, which `SVI` then carries along."""
+    for name, value in params.items():
+        if (
+            name.rpartition(f"{prefix}_transport_")[2] in (*_FIELDS, "turn")
+            and "_transport_" in name
+        ):
+            numpyro.param(name, value, constraint=_Constant(jnp.asarray(value)))
 
 
 class NoiseTransform(Transform):
@@ -63,20 +94,22 @@ class NoiseTransform(Transform):
 
     domain = codomain = constraints.real_vector
 
-    def __init__(self, gaussian: Gaussian, params: dict) -> None:
+    def __init__(self, gaussian: Gaussian, params: Params) -> None:
         self.affine = gaussian.affine(params)
         self.transported = Transported.among(params, gaussian.prefix)
 
     def _map(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        flat = self.affine(jnp.reshape(noise, (-1, noise.shape[-1])).T)
-        flat, volume = self.transported(flat) if self.transported else (flat, 0 * flat[0])
-        return flat.T.reshape(noise.shape), (volume + self.affine.volume).reshape(noise.shape[:-1])
+        flat = self.affine(jnp.reshape(noise, (-1, noise.shape[-1])))
+        flat, volume = self.transported(flat) if self.transported else (flat, np.zeros(len(flat)))
+        return flat.reshape(noise.shape), (volume + self.affine.volume).reshape(noise.shape[:-1])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._map(x)[0]
 
-    def log_abs_det_jacobian(self, x: jax.Array, y: Any, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: jax.Array, y: jax.Array, intermediates: None = None
+    ) -> jax.Array:
         return self._map(x)[1]
 
-    def tree_flatten(self) -> tuple[tuple, tuple]:
+    def tree_flatten(self) -> tuple[tuple[object, ...], object]:
         return (self.affine, self.transported), (("affine", "transported"), {})

@@ -1,259 +1,248 @@
-"""The default guide's warm-up: from a model's density to a transport map."""
+"""From a model's density to a transport map: the roles of its latents, its modes, the map."""
 
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import biject_to, constraints
-from numpyro.infer import init_to_uniform
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
-from numpyro_yoaso.core.keys import words_of
-from numpyro_yoaso.core.staging import Staged, stage
-from numpyro_yoaso.density.priors import prior_start
+from numpyro_yoaso.core.layout import Packing
+from numpyro_yoaso.density.density import Density
+from numpyro_yoaso.density.gradients import LANES, Gradients
 from numpyro_yoaso.density.structure import Structure, find_structure
-from numpyro_yoaso.guides.gaussian import Affine, Gaussian, numbered, split
-from numpyro_yoaso.guides.reading import Reading
-from numpyro_yoaso.guides.transported import Transported
-from numpyro_yoaso.laplace.conditional import Conditional, Conditionals, mirrored_noise
-from numpyro_yoaso.laplace.nested import NotNested, build_transport
-from numpyro_yoaso.laplace.pattern import unit_vectors
-from numpyro_yoaso.laplace.peaks import Peaks
-from numpyro_yoaso.laplace.precision import Form
-from numpyro_yoaso.laplace.probe import Probe
-from numpyro_yoaso.svi.parts import Parts
-from numpyro_yoaso.svi.whitened import Modes, find_modes, tame
+from numpyro_yoaso.laplace import roles
+from numpyro_yoaso.laplace.conditional import Conditionals, most_for_stein
+from numpyro_yoaso.laplace.coordinates import Coordinates, tame
+from numpyro_yoaso.laplace.form import Form
+from numpyro_yoaso.laplace.modes import Climber, Mode
+from numpyro_yoaso.laplace.pattern import Pattern, find_pattern, in_small_sites, unit_vectors
+from numpyro_yoaso.laplace.search import search
+from numpyro_yoaso.laplace.slices import Slices
+from numpyro_yoaso.laplace.starts import Starts
+from numpyro_yoaso.laplace.tabulation import tabulate
+from numpyro_yoaso.laplace.transport import Transport
 
-# Values in one array. A user who subsamples may be doing so to save memory.
-_LARGEST_FOR_SUBSAMPLED = 2**26
+NUM_STARTS = 5
+# In nanoseconds, going by the trace. Past it, no start is added unless the earlier ones disagree.
+_BUDGET_FOR_STARTS = 3e8
+# Past both, the chains do without hyperparameters in less time than those would take.
+_MOST_TIME, _MOST_GRADIENTS = 4e9, 1e5
+_APPROACH, _PILOT = 30, 6  # iterations
+_UNSETTLED = 0.5  # nats
+_UNBOUNDED = 1e15  # an sd
 
 
-class NoTransport(Exception):
+class NoMap(Exception):
     """No map could be made. The message says why."""
 
 
-class Found(NamedTuple):
-    transported: Transported
+class Built(NamedTuple):
+    """A map of the best mode.
+
+    Attributes:
+        mean: That of the latents.
+        sd: Theirs, roughly.
+        covariance: That of the first few.
+        parameters: The model's own, unconstrained.
+        divergence: Roughly, the nats by which its Gaussian misses the posterior.
+        summary: The map's form in words, with anything cheaper that had to stand in.
+        rivals: The sites in which another mode of comparable mass differs.
+    """
+
+    transport: Transport
+    mean: np.ndarray
+    sd: np.ndarray
+    covariance: np.ndarray
+    parameters: np.ndarray
+    divergence: float
     summary: str
     rivals: tuple[str, ...]
 
 
-@dataclasses.dataclass
-class WarmUp:
-    """Finds a model's modes from several starts, and makes a map of the best.
+class _Design(NamedTuple):
+    climber: Climber
+    roles: roles.Roles
+    left_out: list[str]  # hyperparameters that would cost too much
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextlib.contextmanager
+def on_the_host() -> Iterator[None]:
+    """Overflow is met by looking at results. BLAS threads that wait for work would starve XLA's."""
+    with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Builder:
+    """Makes the map of a density.
 
     Attributes:
-        may_adapt: Whether the number of starts may follow what they find and what they cost.
-        evaluations: How many gradients it has taken.
+        starts: Their packing is that of `gradients`: the latents, then the density's parameters.
     """
 
-    parts: Parts
-    rng_key: jax.Array
-    init_params: dict | None
-    num_starts: int
-    may_adapt: bool
+    density: Density
+    gradients: Gradients
+    starts: Starts
     announce: Callable[[str], None]
-    evaluations: int = 0
 
-    def __call__(self, reading: Reading) -> Found:
-        gaussian = reading.gaussian
-        self.announce("compiling")
-        starts = _Starts(self.parts, reading, self.rng_key, self.init_params)
-        # The matrices are small, and BLAS threads that wait for more would starve XLA's.
-        with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
-            if reading.angles:
-                reading = self._turn(reading, starts)
-                starts = functools.partial(_facing_forward, reading, starts)  # type: ignore[assignment]
-            inner, structure, modes = self._modes(reading, starts)
-            if not gaussian.apart and _is_walled_in(inner, modes.best.at):
-                raise NoTransport("the density ends near its mode")
-            self.announce("tracing the hyperparameters")
-            transport, mean, sweeps = build_transport(inner, modes.best)
-            if not all(np.isfinite(array).all() for array in transport):
-                raise NoTransport("the curvature is not finite")
-            reference = _reference(inner, modes, mean, sweeps, gaussian)
-        self.evaluations += inner.probe.evaluations
-        transported = Transported(reference, transport, None, reading.turns)
-        arrays = jax.tree.map(lambda a: np.asarray(a, inner.probe.dtype, order="C"), transported)
-        disputed = split(modes.disputed, gaussian.shapes)
-        rivals = tuple(n for n, part in disputed.items() if part.any())
-        return Found(jax.device_put(arrays), _summary(reading, structure, inner.form), rivals)
-
-    def _turn(self, reading: Reading, starts: Callable) -> Reading:
-        """With each circle's cut opposite its angle's mode."""
-        inner, _, modes = self._modes(reading, starts)
-        self.evaluations += inner.probe.evaluations
-        at, to_angle = modes.best.at, biject_to(constraints.circular)
-        mode = split(inner.join(at.hyper, at.mean[None])[0], reading.gaussian.shapes)
-        return dataclasses.replace(reading, turns={n: to_angle(mode[n]) for n in reading.angles})
-
-    def _modes(self, reading: Reading, starts: Callable) -> tuple[Conditionals, Structure, Modes]:
-        gaussian, rng = reading.gaussian, np.random.default_rng(0)
-        found = find_structure(gaussian.sites, reading.terms_of)
-        site = np.repeat(range(len(gaussian.shapes)), [*map(math.prod, gaussian.shapes.values())])
-        preferred = found.hyperparameters
-        if reading.is_mixture:  # The rows pin down all but the scales of other latents' priors.
-            of_priors = find_structure(gaussian.sites, reading.prior_terms_of).multipliers
-            preferred = tuple(name for name in preferred if name in of_priors)
-        for names in dict.fromkeys([preferred, ()]):
-            structure = found._replace(hyperparameters=names)
-            inner = _conditionals(self._probe(reading, structure), gaussian, structure)
-            # Away from any symmetry, where entries of the Hessian would vanish by chance.
-            if (point := tame(inner.probe, starts(0) + rng.normal(0, 0.1, gaussian.size))) is None:
-                raise NoTransport("the density is not finite at the start")
-            self.announce("finding the sparsity")
-            form = Form.find(functools.partial(inner.product_at, point[None]), site[inner.rest])
-            if form is None:
-                raise NoTransport("a large site is densely correlated")
-            if structure.multipliers & {[*gaussian.shapes][site] for site in form.cut}:
-                raise NoTransport("large crossed sites multiply each other")
-            inner.form = form
-            with contextlib.suppress(NotNested):
-                modes = self._search(reading, inner, starts)
-                modes = modes and self._with_all_entries(inner, modes, site[inner.rest])
-                if modes:
-                    return inner, structure, modes
-            self.evaluations += inner.probe.evaluations
-        raise NoTransport("no start led to a mode")
-
-    def _search(self, reading: Reading, inner: Conditionals, starts: Callable) -> Modes | None:
-        adapts = self.may_adapt and self.num_starts > 1
-        if not reading.is_mixture:
-            return find_modes(inner, starts, self.num_starts, adapts, self.announce)
-        num_rows = self.parts.count_rows(reading.description)
-        peaks = Peaks(inner.probe, reading, num_rows, starts, self.announce)
-        rng = np.random.default_rng(words_of(self.rng_key))
-        highest = peaks.highest(self.num_starts, adapts, rng)
-        return self._mode_near(inner, *highest) if highest else None
-
-    def _mode_near(
-        self, inner: Conditionals, point: np.ndarray, disputed: np.ndarray
-    ) -> Modes | None:
-        modes = find_modes(inner, lambda _: point, 1, False, self.announce)
-        return modes and modes._replace(disputed=disputed)
-
-    def _with_all_entries(
-        self, inner: Conditionals, modes: Modes, site: np.ndarray
-    ) -> Modes | None:
-        """Entries of the Hessian can underflow at the start, as powers of a coefficient do."""
-        at = modes.best.at
-        draw = inner.join(at.hyper, at.mean + at.precision.colour(mirrored_noise(2, len(site))[:1]))
-        product = functools.partial(inner.product_at, draw)
-        if not (inner.form.misses_entries(product) and (wider := Form.find(product, site))):
-            return modes
-        inner.form = wider
-        return self._mode_near(inner, inner.join(at.hyper, at.mean[None])[0], modes.disputed)
-
-    def _probe(self, reading: Reading, structure: Structure) -> Probe:
-        shapes, entries = reading.gaussian.shapes, numbered(reading.gaussian.shapes)
-        shared = {name: shapes[name] for name in shapes if name in structure.hyperparameters}
-        own = {name: shape for name, shape in shapes.items() if name not in shared}
-        hyper = np.concatenate([np.zeros(0, int), *(entries[name].ravel() for name in shared)])
-
-        def log_density(h: jax.Array, x: jax.Array) -> list[jax.Array]:
-            return reading.terms_of(split(h, shared) | split(x, own))
-
-        try:
-            probe = Probe(self.parts.call, log_density, hyper, reading.gaussian.size)
-        except (TypeError, ValueError, NotImplementedError):
-            raise NoTransport("the model has no second derivative") from None
-        if reading.description.subsampled and probe.largest > _LARGEST_FOR_SUBSAMPLED:
-            raise NoTransport("all the rows at once need too much memory")
-        self.parts.check_integers(probe.program)
-        return probe
-
-
-def _is_walled_in(inner: Conditionals, at: Conditional) -> bool:
-    """Fixed draws stop dead at a wall, where single steps would feel their way along it."""
-    draws = at.mean + at.precision.colour(1.5 * mirrored_noise(32, len(inner.rest)))
-    return not np.isfinite(inner.probe(inner.join(at.hyper, draws))[0]).all()
-
-
-def _facing_forward(reading: Reading, starts: Callable, number: int) -> np.ndarray:
-    """The first start has each angle at its mode."""
-    point, entries = starts(number), numbered(reading.gaussian.shapes)
-    for name in () if number else reading.angles:
-        point[entries[name]] = 0
-    return point
-
-
-def _conditionals(probe: Probe, gaussian: Gaussian, structure: Structure) -> Conditionals:
-    entries, rest = numbered(gaussian.shapes), probe.rest
-    previous = np.full(gaussian.size, -1)
-    for name, axis in structure.walks.items():
-        walk = np.moveaxis(entries[name], axis, 0)
-        previous[walk[1:]] = np.searchsorted(rest, walk[:-1])
-    return Conditionals(probe, previous[rest])
-
-
-@dataclasses.dataclass
-class _Starts:
-    """Start 0 is the user's, or the middle of the priors. Later ones are draws, or as NumPyro's."""
-
-    parts: Parts
-    reading: Reading
-    rng_key: jax.Array
-    init_params: dict | None
+    @property
+    def _packing(self) -> Packing:
+        return self.starts.packing
 
     @functools.cached_property
-    def _from_prior(self) -> Staged:
-        gaussian, run = self.reading.gaussian, self.reading.run
-        return stage(
-            lambda noise: gaussian.flatten(prior_start(run, split(noise, gaussian.shapes))),
-            jax.ShapeDtypeStruct((gaussian.size,), jnp.result_type(float)),
+    def _structure(self) -> Structure:
+        return find_structure(self.density)
+
+    @functools.cached_property
+    def _site(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._packing.sizes)), [*self._packing.sizes.values()])
+
+    def _coordinates(self, given: list[str]) -> Coordinates:
+        packing, previous = self._packing, np.full(self._packing.size, -1)
+        for name, axis in self._structure.walks.items():
+            walk = np.moveaxis(packing.entries[name], axis, 0)
+            previous[walk[1:]] = walk[:-1]
+        held = packing.positions([*self.density.parameters, *given])
+        return Coordinates(
+            self.gradients, held, np.setdiff1d(np.arange(packing.size), held), previous
         )
 
-    def __call__(self, number: int) -> np.ndarray:
-        gaussian, strategy = self.reading.gaussian, self.parts.guide.init_loc_fn
-        # In mirrored pairs, so that a mode's reflection is found too.
-        pair, sign = (number + 1) // 2, (-1) ** number
-        rng = np.random.default_rng([*words_of(self.rng_key), pair])
-        if pair and pair % 2 == 0:
-            return sign * rng.uniform(-2, 2, gaussian.size)
-        if number == 0 and strategy is not init_to_uniform:
-            trace = self.reading.run.find_start(strategy, self.rng_key)
-            point = np.array(gaussian.flatten(gaussian.start_from(trace)), float)
-        else:
-            noise = sign * rng.normal(0, 1 if number else 0.01, gaussian.size)
-            noise = noise.astype(self._from_prior.shapes.dtype)
-            point = np.array(
-                self.parts.call(Staged.__call__, self._from_prior, noise, work=0), float
+    def _design(self, point: np.ndarray, sds: np.ndarray, is_nested: bool = True) -> _Design:
+        """From the Hessian's pattern at a point."""
+        description, packing = self.density.description, self._packing
+        names = roles.candidates(description, self._structure)
+        cheap = most_for_stein(self.gradients.cost)
+
+        def pattern_given(shared: list[str]) -> tuple[Coordinates, Pattern]:
+            own = self._coordinates(shared)
+            product = functools.partial(own.products, point[own.given], own.totals(point)[None])
+            return own, find_pattern(product, self._site[own.rest], sds[own.rest])
+
+        wide, pattern = pattern_given(roles.surely_shared(names, packing))
+        chosen, left_out = roles.assign_roles(description, names, packing, pattern, wide.rest), []
+        own = self._coordinates([*chosen.hyperparameters, *chosen.owners])
+        form = Form.of(
+            pattern.among(np.searchsorted(wide.rest, own.rest)), self._site[own.rest], cheap
+        )
+        if chosen.hyperparameters and (not is_nested or self._costs_too_much(form, chosen)):
+            chosen, left_out = roles.Roles([], {}), [*chosen.hyperparameters, *chosen.owners]
+            own, pattern = pattern_given([])
+            form = Form.of(pattern, self._site[own.rest], cheap)
+        if self._structure.multipliers & {[*packing.shapes][site] for site in form.cut}:
+            raise NoMap("large crossed sites multiply each other")
+        own = dataclasses.replace(own, rest=own.rest[form.order])
+        inner = Conditionals(own, form, LANES, self.starts.seed[-1])
+        slices = Slices(inner, len(packing.positions(chosen.owners)))
+        climber = Climber(slices, len(packing.positions(self.density.parameters)))
+        return _Design(climber, chosen, left_out)
+
+    def _costs_too_much(self, form: Form, chosen: roles.Roles) -> bool:
+        hessians = 20 + 10 * len(self._packing.positions(chosen.hyperparameters))
+        gradients = 2 * form.num_products * hessians
+        time = gradients * self.gradients.cost + hessians * form.num_border**3 / 10
+        return gradients > _MOST_GRADIENTS and time > _MOST_TIME
+
+    def __call__(self, num_starts: int | None, num_joint: int) -> Built:
+        """The first `num_joint` latents get a covariance."""
+        with on_the_host():
+            self.announce("compiling")
+            # Away from any symmetry, where entries of the Hessian would vanish by chance.
+            nudge = np.random.default_rng(0).normal(0, 0.1, self._packing.size)
+            if (tamed := tame(self.gradients, self.starts(0) + nudge)) is None:
+                raise NoMap("the density is not finite at the start")
+            self.announce("finding the sparsity")
+            if not in_small_sites(self._site).all():
+                # Far from the mode, rounding in large gradients would hide the weaker entries.
+                held = self._coordinates(
+                    roles.candidates(self.density.description, self._structure)
+                )
+                tamed = tame(self.gradients, held.approach(*tamed, _APPROACH)) or tamed
+            design = self._piloted(*tamed)
+
+            def is_spent() -> bool:
+                return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
+
+            adapts = None if num_starts else is_spent
+            found = search(
+                self.starts,
+                design.climber.__call__,
+                num_starts or NUM_STARTS,
+                adapts,
+                self.announce,
             )
-        for name, entries in numbered(gaussian.loc_shapes).items():
-            if number == 0 and name in (self.init_params or {}):
-                point[entries] = self.init_params[name]  # type: ignore[index]
-        return point
+            if found is None:
+                raise NoMap("no start led to a mode")
+            design, mode = self._with_all_entries(design, found.best)
+            if (climber := design.climber.calibrated(mode.at)) is not design.climber:
+                mode = climber.climb(climber.slices.fit(mode.at.hyper, mode.at), mode.axes)
+                design = design._replace(climber=climber)
+            self.announce("tracing the hyperparameters")
+            return self._built(design, mode, num_joint, found.rivals)
 
+    def _piloted(self, point: np.ndarray, sds: np.ndarray) -> _Design:
+        """With enough draws. And with no hyperparameters, if no Gaussian settles given them."""
+        design = self._design(point, sds)
+        at = design.climber.slices.start(point, sds, _PILOT)
+        climber = design.climber.calibrated(at)
+        if len(at.hyper) and not (inner := climber.slices.inner).form.num_sparse:
+            gaussian = climber.slices.fit(at.hyper, at, 2 * _PILOT).sides[0]
+            if gaussian.shortfall > _UNSETTLED if inner.uses_stein else gaussian.is_wild:
+                design = self._design(point, sds, is_nested=False)
+                climber = design.climber.calibrated(at)
+        return design._replace(climber=climber)
 
-def _reference(
-    inner: Conditionals, modes: Modes, mean: np.ndarray, sweeps: np.ndarray, gaussian: Gaussian
-) -> Affine:
-    """A Gaussian with about the latents' moments."""
-    at = modes.best.at
-    count = sum(map(math.prod, gaussian.joint.values()))
-    units = unit_vectors(np.arange(count), gaussian.size)
-    given = inner.join(0.0, at.precision.solve(inner.pull(units)))[:, :count]
-    covariance = given + sweeps[:, :count].T @ sweeps[:, :count]
-    draws = inner.join(0.0, at.precision.colour(mirrored_noise(64, len(inner.rest))))
-    variances = draws.var(0) + np.sum(sweeps**2, 0)
-    if not (variances < 1e30).all():
-        raise NoTransport("the posterior has no bounded spread")
-    tril = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal() + 1e-30))
-    return Affine(mean, tril, np.sqrt(variances[count:]))
+    def _with_all_entries(self, design: _Design, mode: Mode) -> tuple[_Design, Mode]:
+        """Entries of the Hessian can vanish at the start, as high powers of a coefficient do."""
+        inner, at = design.climber.slices.inner, mode.at.sides[0]
+        if inner.form.cut or not inner.form.num_sparse:
+            return design, mode
+        draw = at.mean + at.precision.colour(inner.noise(2))[:1]
+        if not at.precision.misses_entries(
+            functools.partial(inner.coordinates.products, at.hyper, draw)
+        ):
+            return design, mode
+        wider = self._design(inner.coordinates.join(at.hyper, draw)[0], np.minimum(mode.sd, 1))
+        again = wider.climber(mode.mean)
+        return (wider, again) if again else (design, mode)
 
+    def _built(self, design: _Design, mode: Mode, count: int, rivals: tuple[str, ...]) -> Built:
+        (slices, num_parameters), sizes = design.climber, self._packing.sizes
+        if not (mode.sd < _UNBOUNDED).all():
+            raise NoMap("the posterior has no bounded spread")
+        owners = [(sizes[name], owner) for name, owner in design.roles.owners.items()]
+        transport, mean, sweeps = tabulate(slices, mode, num_parameters, owners)
+        if not all(np.isfinite(array).all() for array in transport):
+            raise NoMap("the curvature is not finite")
 
-def _summary(reading: Reading, structure: Structure, form: Form) -> str:
-    names = [*reading.gaussian.shapes]
-    size, entries = len(form.elimination.order), len(form.elimination.later)
-    parts = [f"skewed in {', '.join(structure.hyperparameters)}"] * bool(structure.hyperparameters)
-    parts += [f"Gaussian in {size:,} latents, with {entries:,} correlations"] * bool(size)
-    if form.cut:
-        cut = ", ".join(names[site] for site in form.cut)
-        parts.append(f"some among {cut} are left out, as they cost too much")
-    return "; ".join([*parts, *(group.summary for group in reading.groups)])
+        coordinates, size = slices.coordinates, self._packing.size - num_parameters
+        own = slices.sds(mode.at, 64) ** 2
+        units = coordinates.pull(unit_vectors(np.arange(count), self._packing.size))
+        covariance = coordinates.join(0.0, mode.at.sides[0].precision.solve(units))[:, :count]
+        covariance += np.diag((own * np.isin(np.arange(len(own)), coordinates.given))[:count])
+        covariance += sweeps[:, :count].T @ sweeps[:, :count]
+        sd = np.sqrt(own + np.sum(sweeps**2, 0))
+        found = mean[:size], sd[:size], covariance, mode.mean[size:], mode.at.sides[0].divergence
+        return Built(transport, *found, self._summary(design), rivals)
+
+    def _summary(self, design: _Design) -> str:
+        form, (hyperparameters, owners) = design.climber.slices.inner.form, design.roles
+        skewed = [name for name in self._packing.shapes if name in (*hyperparameters, *owners)]
+        cut = [[*self._packing.shapes][site] for site in form.cut]
+        size = len(form.order)
+        gaussian = f"Gaussian in {size:,} latents, with {form.num_correlations:,} correlations"
+        parts = {
+            "skewed in {}": skewed,
+            "{}": [gaussian] if size else [],
+            "some among {} are left out, as they cost too much": cut,
+            "{} among them, as following those would not pay": design.left_out,
+            "{} at the peak of the marginal likelihood": self.density.parameters,
+        }
+        return "; ".join(text.format(", ".join(names)) for text, names in parts.items() if names)

@@ -2,12 +2,42 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
+
+from numpyro_yoaso.core.compat import substitute
+
+_SMALL = 128  # nodes, whose dense factor is the quicker
+
+
+class Triangle:
+    """The places of a strictly upper triangular matrix `W`. Each solve brings its own weights.
+
+    Solves are quickest if the places are in falling order of their rows.
+    """
+
+    def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int) -> None:
+        self.rows, self.columns = rows, columns
+        order = np.argsort(-rows, kind="stable")
+        self._order = slice(None) if (np.diff(order) > 0).all() else order
+        pointers = np.searchsorted(rows[order][::-1], np.arange(size + 1)).astype(np.int32)
+        columns = columns[order].astype(np.int32)
+        self._back = len(rows) - pointers[::-1], size - 1 - columns
+        self._forth = pointers, columns[::-1].copy()
+
+    def solve(self, weights: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The rows `y = b + W @ y`. `weights` has a row for each, or one for all."""
+        if not len(self.rows):
+            return b
+        return substitute("csr", *self._back, weights[:, self._order], b[:, ::-1])[:, ::-1]
+
+    def solve_transposed(self, weights: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if not len(self.rows):
+            return b
+        return substitute("csc", *self._forth, weights[:, self._order][:, ::-1], b)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +58,14 @@ class Elimination:
     rounds: np.ndarray
 
     @classmethod
-    def of(cls, pattern: sp.csr_array, rank: np.ndarray, limit: int) -> "Elimination | None":
-        """Minimum degree, many nodes a round. Ties go by `rank`. None past `limit` entries."""
+    def of(cls, pattern: sp.csr_array, limit: int) -> "Elimination | None":
+        """Minimum degree, many nodes a round. None past `limit` entries."""
         size, rng = pattern.shape[0], np.random.default_rng(0)
         graph, nodes, entries = pattern, np.arange(size), []
         order: list[np.ndarray] = []
         while graph.nnz < len(nodes) ** 2:
             degree = np.diff(graph.indptr)
-            priority = np.argsort(np.lexsort((rng.random(len(nodes)), rank[nodes], degree)))
+            priority = np.argsort(np.lexsort((rng.random(len(nodes)), degree)))
             goes = np.minimum.reduceat(priority[graph.indices], graph.indptr[:-1]) == priority
             goes &= degree <= max(1.5 * degree.min(), np.median(degree))
             links, rest = graph[goes][:, ~goes], nodes[~goes]
@@ -45,7 +75,6 @@ class Elimination:
             graph, nodes = (graph[~goes][:, ~goes] + links.T @ links).tocsr(), rest
             if sum(len(each[0]) for each in entries) + graph.nnz // 2 > limit:
                 return None
-        nodes = nodes[np.argsort(rank[nodes], kind="stable")]
         first, second = np.triu_indices(len(nodes), 1)
         entries.append((nodes[first], nodes[second], len(order) + first))
         every = np.concatenate([*order, nodes])
@@ -62,77 +91,75 @@ class Elimination:
         numbers = np.arange(1, pattern.nnz + 1), pattern.indices, pattern.indptr
         return sp.csr_array(numbers, pattern.shape)[self.order][:, self.order].tocsc()
 
+    @functools.cached_property
+    def triangle(self) -> Triangle:
+        return Triangle(self.earlier, self.later, len(self.order))
+
     def factor(self, values: np.ndarray) -> "Factor | None":
         """Of the matrix with these entries. None unless it is positive definite."""
         ordered, size = self._ordered, len(self.order)
+        values = values[ordered.data - 1]
         if not np.isfinite(values).all():
             return None
-        parts = values[ordered.data - 1], ordered.indices, ordered.indptr
-        matrix = sp.csc_array(parts, ordered.shape)
+        if not len(self.later):
+            return Factor(self.triangle, values[:0], values) if (values > 0).all() else None
         try:
-            if size**2 <= max(8 * len(self.later), 10_000):
-                root = np.linalg.cholesky(matrix.toarray())
-                solve = functools.partial(scipy.linalg.cho_solve, (root, True), check_finite=False)
-                return Factor(self, root / root.diagonal(), root.diagonal() ** 2, solve)
-            lu = splu(matrix, "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+            if size**2 <= max(8 * len(self.later), _SMALL**2):
+                matrix = np.zeros((size, size))
+                matrix[ordered.indices, np.repeat(np.arange(size), np.diff(ordered.indptr))] = (
+                    values
+                )
+                root = np.linalg.cholesky(matrix)
+                lower, pivots = root / root.diagonal(), root.diagonal() ** 2
+            else:
+                matrix = sp.csc_array((values, ordered.indices, ordered.indptr), ordered.shape)
+                lu = splu(matrix, "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+                lower, pivots = sp.csc_array(lu.L), lu.U.diagonal()
+                if not ((pivots > 0).all() and (lu.perm_r == np.arange(size)).all()):
+                    return None
         except (np.linalg.LinAlgError, RuntimeError):
             return None
-        pivots = lu.U.diagonal()
-        is_definite = (pivots > 0).all() and (lu.perm_r == np.arange(size)).all()
-        return Factor(self, sp.csc_array(lu.L), pivots, lu.solve) if is_definite else None
-
-    @functools.cached_property
-    def stages(self) -> np.ndarray:
-        """The entries in rows of one width, the last round first. -1 pads a round's last row."""
-        by_round = np.argsort(-self.rounds, kind="stable")
-        counts = np.unique(-self.rounds, return_counts=True)[1]
-        if not len(counts):
-            return np.zeros((0, 0), int)
-        # A stage costs about as much as a few dozen entries.
-        widths = np.unique(np.ceil(counts.max() / 1.3 ** np.arange(60)).astype(int))
-        width = min(widths, key=lambda width: (-(-counts // width)).sum() * (width + 24))
-        parts = np.split(by_round, np.cumsum(counts)[:-1])
-        padded = [np.pad(part, (0, -len(part) % width), constant_values=-1) for part in parts]
-        return np.concatenate(padded).reshape(-1, width)
+        return Factor(self.triangle, -np.ravel(lower[self.later, self.earlier]), pivots)
 
 
-@dataclasses.dataclass(frozen=True)
-class Factor:
-    """A precision matrix as `lower @ diag(pivots) @ lower.T`, in the elimination's order."""
+def in_stages(rounds: np.ndarray) -> np.ndarray:
+    """Entries in rows of one width, the last round first. -1 pads a round's last row."""
+    by_round = np.argsort(-rounds, kind="stable")
+    counts = np.unique(-rounds, return_counts=True)[1]
+    if not len(counts):
+        return np.zeros((0, 0), int)
+    # A stage costs about as much as a few dozen entries.
+    widths = np.unique(np.ceil(counts.max() / 1.3 ** np.arange(60)).astype(int))
+    width = widths[np.argmin((-(-counts // widths[:, None])).sum(1) * (widths + 24))]
+    room = -(-counts // width) * width
+    stages = np.full(room.sum(), -1)
+    stages[
+        np.arange(len(rounds)) + np.repeat(np.cumsum(room - counts) - (room - counts), counts)
+    ] = by_round
+    return stages.reshape(-1, width)
 
-    elimination: Elimination
-    lower: np.ndarray | sp.csc_array
+
+class Factor(NamedTuple):
+    """A precision matrix as an autoregression, in its elimination's order.
+
+    Each node is its `weights` times later ones, plus noise whose precision is its pivot.
+    """
+
+    triangle: Triangle
+    weights: np.ndarray
     pivots: np.ndarray
-    _solve: Callable[[np.ndarray], np.ndarray]
-
-    def _in_place(self, ordered: np.ndarray) -> np.ndarray:
-        result = np.empty_like(ordered)
-        result[self.elimination.order] = ordered
-        return result.T
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
-        return self._in_place(self._solve(rows.T[self.elimination.order]))
+        pulled = self.triangle.solve_transposed(self.weights[None], rows)
+        return self.triangle.solve(self.weights[None], pulled / self.pivots)
 
     def colour(self, noise: np.ndarray) -> np.ndarray:
         """Draws with this precision, from rows of standard normal noise."""
-        scaled = noise[:, self.elimination.order] * np.sqrt(self.pivots)
-        return self._in_place(self._solve(self.lower @ scaled.T))
+        return self.triangle.solve(self.weights[None], noise / np.sqrt(self.pivots))
 
-    def from_gradients(self, grads: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Stein's estimate of a dense precision, from gradients at the draws of `colour(noise)`.
-
-        It equals this one exactly when no change of factor would improve the ELBO on those draws.
-        """
-        order, root = self.elimination.order, self.lower * np.sqrt(self.pivots)
-        noise = noise[:, order]
-        pulled = scipy.linalg.solve_triangular(root, grads.T[order], lower=True, check_finite=False)
-        whitened = np.eye(len(order)) - (pulled + noise.T) @ noise / len(noise)
-        ordered = root @ (np.triu(whitened) + np.triu(whitened, 1).T) @ root.T
-        return self._in_place(self._in_place(ordered))
-
-    @property
-    def weights(self) -> np.ndarray:
-        """Each earlier node's regression on the later ones, entry by entry."""
-        if not len(self.elimination.later):
-            return np.zeros(0)
-        return -np.ravel(self.lower[self.elimination.later, self.elimination.earlier])
+    def innovations(self, rows: np.ndarray) -> np.ndarray:
+        """What is left of each node once the later ones have had their say."""
+        places = self.triangle.rows, self.triangle.columns
+        if not len(self.weights):
+            return rows
+        return rows - (sp.coo_array((self.weights, places), (len(self.pivots),) * 2) @ rows.T).T

@@ -1,264 +1,225 @@
-"""The best Gaussian for the latents given the hyperparameters, by natural gradients.
+"""The best Gaussian for the latents given the hyperparameters: the one Newton iteration.
 
 Its precision is the Hessian averaged over its own draws (Opper and Archambeau, 2009), which avoids
 much of the bias of a Laplace approximation at the mode. The draws are fixed, so its ELBO is a
 smooth function of the hyperparameters, and stands in for their log marginal density.
 """
 
-import dataclasses
+import copy
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
-from numpyro_yoaso.laplace.precision import Form, Precision
-from numpyro_yoaso.laplace.probe import LANES, Probe
+from numpyro_yoaso.density.gradients import LANES
+from numpyro_yoaso.laplace.coordinates import Coordinates
+from numpyro_yoaso.laplace.form import Form
+from numpyro_yoaso.laplace.precision import Curvature, Precision
 
-_RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5
-_PRODUCTS = 128  # for one Hessian, as far as its draws can be chosen
-_STEIN_RATES, _PRICE_RATES = np.geomspace(0.2, 0.01, 400), np.geomspace(0.5, 0.05, 60)
+_RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3
+_PRODUCTS = 64  # for one Hessian, as far as its draws can be chosen
 _MOST_DIVERGENCE = 0.05  # nats a latent
 _SMALL_GAIN = 0.2  # nats
-_CENTRINGS, _CENTRED = 3, 1e-3  # steps; nats
+_CENTRINGS, _CENTRED, _STEADY = 4, 1e-6, 0.3  # steps; nats; a hyperparameter's gradient
 _EXACT = 0.004  # a misfit that leaves every sd within 3%
+# Twice as many pairs as latents keep a dense precision from overfitting its draws.
+_DRAWS_A_LATENT = 4
+_TIME_FOR_DRAWS = 2e7  # nanoseconds for one ELBO, going by the trace
+_TIME_FOR_PROFILES = 3e8
+_ROUGH = 0.2
+_WILD = 1e4  # a misfit, for each latent
 
 
 class Conditional(NamedTuple):
-    """A Gaussian at given hyperparameters, and the density's gradients averaged over it."""
+    """A Gaussian at given hyperparameters, and the density's gradients averaged over it.
+
+    Attributes:
+        shortfall: The nats that a Newton step on the mean would gain.
+        misfit: The squared whitened size of the Hessian less the precision.
+        roughness: That of the Hessian's change between draws.
+        stein: The Hessian by Stein's lemma, if the draws are enough for that.
+    """
 
     hyper: np.ndarray
     mean: np.ndarray
-    values: np.ndarray  # of the precision
     precision: Precision
     elbo: float
     grad: np.ndarray
     hyper_grad: np.ndarray
-    regression: np.ndarray | None
-    stein: np.ndarray | None = None  # the Hessian by Stein's lemma, if that is in use
-    log_marginal: float = -np.inf  # the ELBO, with an estimate of what it falls short by
-    # The squared whitened size of the Hessian less the precision, and of its change between draws.
-    misfit: float = np.inf
-    roughness: float = np.inf
+    shortfall: float
+    misfit: float
+    roughness: float
+    stein: Curvature | None = None
 
     @property
-    def shortfall(self) -> float:
-        """The nats that a Newton step on the mean would gain."""
-        return self.grad @ self.precision.solve(self.grad) / 2
+    def best_mean(self) -> np.ndarray:
+        """After one more Newton step, if it is so short that it needs no test."""
+        return self.mean + (self.shortfall < 1) * self.precision.solve(self.grad[None])[0]
+
+    @property
+    def is_wild(self) -> bool:
+        """Whether the Hessian changes so much that a few draws say little of its mean."""
+        return self.roughness > _ROUGH * len(self.mean)
+
+    @property
+    def divergence(self) -> float:
+        """Half the log weights' variance from the third and fourth derivatives."""
+        return self.roughness / 6 + self.misfit / 8
+
+    @property
+    def log_marginal(self) -> float:
+        """The divergence holds for many small faults. One gross fault would pass for a peak."""
+        most = 1 + _MOST_DIVERGENCE * len(self.mean)
+        return self.elbo + min(self.shortfall, 1) + min(self.divergence, most)
 
 
-def _departures(
-    precision: Precision, noise: np.ndarray, moves: np.ndarray, grads: np.ndarray
-) -> tuple:
-    """The misfit and the roughness, from the odd and even parts of gradients at mirrored draws."""
-    there, back = np.split(grads - grads.mean(0), 2)
-    parts, pairs = np.concatenate([there - back, there + back]) / 2, len(there)
-    odd, even = np.split(np.sum(parts * precision.solve(parts), 1), 2)
-    odd += np.sum(2 * parts[:pairs] * moves[:pairs] + noise[:pairs] ** 2, 1)
-    return tuple(np.nan_to_num([odd.mean(), even.mean()], nan=np.inf))
+def most_for_stein(cost: float) -> int:
+    """The most latents whose dense precision can be read from draws, at this cost of a gradient."""
+    return int(_TIME_FOR_DRAWS / cost / _DRAWS_A_LATENT)
 
 
-def mirrored_noise(count: int, size: int) -> np.ndarray:
+def mirrored_noise(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
     """Draws in opposite pairs, stratified, with each entry's variance exactly 1."""
-    if count == 1:
-        return np.zeros((1, size))
-    rng, pairs = np.random.default_rng(count), count // 2
+    pairs = count // 2
     lengths = np.tile(ndtri(0.5 + (np.arange(pairs) + 0.5) / count)[:, None], size)
     half = rng.permuted(lengths, axis=0) * rng.choice([-1, 1], (pairs, size))
     if 1 < size <= pairs:  # There is room to leave no correlation either.
         half = np.linalg.qr(half + 1e-3 * rng.normal(size=half.shape))[0]
     half /= np.sqrt(np.mean(half**2, 0))
-    return np.concatenate([half, -half])
+    return np.stack([half, -half], 1).reshape(count, size)
 
 
-@dataclasses.dataclass
 class Conditionals:
-    """Fits a probe's other latents, given its hyperparameters.
+    """Fits the rest of some coordinates, which are in the order of `form`, on fixed draws."""
 
-    Attributes:
-        previous: For each of the rest, the one that it is a step from, or -1. Such a latent is
-            fitted as its running total, in which the Hessian of a random walk is sparse.
-    """
-
-    probe: Probe
-    previous: np.ndarray
-    form: Form = dataclasses.field(init=False)
-
-    def __post_init__(self) -> None:
-        self.hyper, self.rest = self.probe.hyper, self.probe.rest
-        self._noise = functools.cache(functools.partial(mirrored_noise, size=len(self.rest)))
-        self._steps = np.flatnonzero(self.previous >= 0)
-        self.reset()
-
-    def reset(self) -> None:
-        """Take the Hessian at the mean alone, until `calibrate` says otherwise."""
-        self._num_draws, self._num_hessian_draws, self._uses_stein = LANES, 1, False
-
-    def join(self, hyper: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
-        """Points of the density, from the hyperparameters and rows of the rest."""
-        points = np.empty((len(rows), self.probe.size))
-        points[:, self.hyper], points[:, self.rest] = hyper, rows
-        points[:, self.rest[self._steps]] -= rows[:, self.previous[self._steps]]
-        return points
-
-    def pull(self, grads: np.ndarray) -> np.ndarray:
-        """The transpose of `join`."""
-        pulled = grads[:, self.rest]
-        pulled[:, self.previous[self._steps]] -= grads[:, self.rest[self._steps]]
-        return pulled
-
-    def totals(self, point: np.ndarray) -> np.ndarray:
-        """The inverse of `join`."""
-        totals = point[self.rest]
-        for entry in self._steps:
-            totals[entry] += totals[self.previous[entry]]
-        return totals
-
-    def product_at(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self.pull(self.probe.curvature(points, self.join(0.0, rows)))
-
-    def _hessian(self, at: Conditional, noise: np.ndarray) -> tuple:
-        points = self.join(at.hyper, at.mean + at.precision.colour(noise))
-        return self.form.read(functools.partial(self.product_at, points), at.regression)
-
-    def _evaluate(self, at: Conditional, noise: Any = None, **changes: Any) -> Conditional:
-        at = at._replace(**changes)
-        noise = self._noise(self._num_draws) if noise is None else noise
-        moves = at.precision.colour(noise)
-        densities, grads = self.probe(self.join(at.hyper, at.mean + moves))
-        pulled, mean = self.pull(grads), grads.mean(0)
-        if self._uses_stein:
-            at = at._replace(stein=at.precision.factor.from_gradients(pulled, noise).ravel())
-        misfit, roughness = _departures(at.precision, noise, moves, pulled)
-        elbo = densities.mean() + at.precision.volume
-        elbo = elbo if np.isfinite(elbo) and np.isfinite(mean).all() else -np.inf
-        # Half the log weights' variance, from the third and fourth derivatives. That holds for many
-        # small faults. One gross fault would pass for a peak.
-        shortfall = min(roughness / 6 + misfit / 8, 1 + _MOST_DIVERGENCE * len(self.rest))
-        at = at._replace(log_marginal=elbo + shortfall, misfit=misfit, roughness=roughness)
-        return at._replace(elbo=elbo, grad=pulled.mean(0), hyper_grad=mean[self.hyper])
-
-    def start(self, point: np.ndarray) -> Conditional | None:
-        """A narrow Gaussian at a point of the density."""
-        values, _ = self.form.read(functools.partial(self.product_at, point[None]), None)
-        values = self.form.diagonal(4 * np.nan_to_num(np.abs(self.form.diagonal_of(values))) + 1)
-        if (precision := self.form.factor(values)) is None:
-            return None
-        mean, hyper = self.totals(point), point[self.hyper]
-        return Conditional(hyper, mean, values, precision, -np.inf, 0 * mean, 0 * hyper, None)
-
-    def conditional_sd(self, at: Conditional, axis: int) -> float:
-        """A first scale for a hyperparameter: roughly twice its sd if the rest stood still."""
-        step = 1e-3 * (1 + abs(at.hyper[axis]))
-        while step > 1e-9:
-            moved = self._evaluate(at, hyper=at.hyper + step * (np.arange(len(at.hyper)) == axis))
-            change = abs(moved.hyper_grad[axis] - at.hyper_grad[axis])
-            if change * step < 10:
-                return min(2 * np.sqrt(step / (change + 1e-30)), 0.5)
-            step /= 100
-        return step
-
-    def calibrate(self, at: Conditional) -> bool:
-        """Average the Hessian over as many draws as its changes call for. True if that is more."""
-        if not len(self.rest):
-            return False
-        before = self._num_hessian_draws
-        size, colours = len(self.rest), len(self.form.directions)
-        wanted = 2 ** int(np.log2(np.clip(20 * at.roughness, 1, LANES)))
-        # Twice as many pairs as latents keep a dense precision from overfitting its draws.
-        enough = max(-(-4 * size // LANES), 4) * LANES
-        self._uses_stein = self.form.hessian_pattern is not None and 2 * colours * wanted > min(
-            enough, 4 * size
+    def __init__(self, coordinates: Coordinates, form: Form, num_draws: int, seed: int) -> None:
+        self.coordinates, self.form, self.size = coordinates, form, len(form.order)
+        self._seed, self.centrings = seed, _CENTRINGS * (not form.cut)
+        self.noise = functools.cache(
+            lambda count: mirrored_noise(count, self.size, np.random.default_rng([seed, count]))
         )
-        self._num_hessian_draws = min(wanted, 2 ** int(np.log2(max(_PRODUCTS / colours, 2))))
-        self._num_draws = enough if self._uses_stein else max(LANES, 4 * self._num_hessian_draws)
-        return self._num_hessian_draws > before
+        self._draws = self.noise(num_draws if self.size else 2)
+        self.uses_stein = not form.num_sparse and num_draws >= _DRAWS_A_LATENT * self.size
 
-    def fit(self, hyper: np.ndarray, start: Conditional, max_iterations: int = 8) -> Conditional:
-        """Its ELBO is -inf if nothing finite was found."""
-        now = self._evaluate(start, hyper=hyper)
-        for _ in range(max_iterations if len(self.rest) else 0):
-            before, now = now, self._improve(now)
-            is_exact = self._num_hessian_draws == 1 and now.shortfall < 1e-2
-            if (
-                now is before
-                or is_exact
-                or max(now.elbo - before.elbo, 10 * now.shortfall) < _SMALL_GAIN
-            ):
+    def for_stein(self, at: Conditional) -> "Conditionals":
+        """With enough draws to read a dense precision from, if it is rough there or they are cheap.
+
+        On those draws the fit is then exact, and so is the hyperparameters' gradient.
+        """
+        cost = self.coordinates.gradients.cost * (1 if at.roughness > _ROUGH else 40)
+        if self.form.num_sparse or self.size > most_for_stein(cost):
+            return self
+        return self._with(max(_DRAWS_A_LATENT * self.size, 4 * LANES * (at.roughness > _ROUGH)))
+
+    def for_profiles(self, at: Conditional, num_points: int) -> "Conditionals":
+        """For fits of which only the height is wanted: with more draws, if it is rough there."""
+        affordable = _TIME_FOR_PROFILES / (3 * num_points * self.coordinates.gradients.cost)
+        found = copy.copy(self._with(min(affordable, 4 * LANES, LANES * at.roughness / _ROUGH)))
+        found.centrings = 0
+        return found
+
+    def _with(self, num_draws: float) -> "Conditionals":
+        count = int(-(-num_draws // LANES) * LANES)
+        return (
+            Conditionals(self.coordinates, self.form, count, self._seed)
+            if count > len(self._draws)
+            else self
+        )
+
+    def evaluate(self, hyper: np.ndarray, mean: np.ndarray, precision: Precision) -> Conditional:
+        coordinates, moves = self.coordinates, precision.colour(self._draws)
+        densities, grads = coordinates.gradients(coordinates.join(hyper, mean + moves))
+        pulled = coordinates.pull(grads)
+        hyper_grad = grads[:, coordinates.given].mean(0, dtype=float)
+        # The odd part of the gradients shows the Hessian, and the even part how it changes.
+        grad, there, back = pulled.mean(0), pulled[::2], pulled[1::2]
+        parts = np.concatenate([grad[None], (there - back) / 2, (there + back) / 2 - grad])
+        squares, pairs = np.sum(parts * precision.solve(parts), 1), len(there)
+        odd, even = squares[1 : 1 + pairs], squares[1 + pairs :]
+        misfit = odd.mean() + 2 * np.vdot(parts[1 : 1 + pairs], moves[::2]) / pairs + self.size
+        elbo = densities.mean() + precision.volume
+        if not np.isfinite(elbo + squares.sum() + hyper_grad.sum()):
+            return Conditional(
+                hyper, mean, precision, -np.inf, grad, hyper_grad, np.inf, np.inf, np.inf
+            )
+        found = grad, hyper_grad, squares[0] / 2, misfit, even.mean()
+        images = -self._draws.T @ pulled / len(pulled) if self.uses_stein else None
+        stein = None if images is None else Curvature(precision.values, images, is_from_draws=True)
+        return Conditional(hyper, mean, precision, elbo, *found, stein)
+
+    def _narrowed(self, at: Conditional) -> Conditional:
+        """Narrow enough to have a density, and for its differences to mean something."""
+        for _ in range(12 if self.size else 0):
+            if at.misfit + at.roughness < _WILD * self.size:
+                break
+            at = self.evaluate(at.hyper, at.mean, at.precision.narrowed(5))
+        return at
+
+    def fit(
+        self, hyper: np.ndarray, mean: np.ndarray, spread: Precision, iterations: int
+    ) -> Conditional:
+        """From a first mean and precision. Its ELBO is -inf if nothing finite was found."""
+        now, rate = self._narrowed(self.evaluate(hyper, mean, spread)), 1.0
+        for _ in range(iterations if self.size and np.isfinite(now.elbo) else 0):
+            before, (now, rate) = now, self._improve(now, rate)
+            is_exact = now.misfit < _EXACT and now.shortfall < 1e-2
+            is_slow = max(now.elbo - before.elbo, 10 * now.shortfall) < _SMALL_GAIN
+            if now is before or is_exact or is_slow:
                 break
         return now
 
-    def _improve(self, now: Conditional) -> Conditional:
-        is_finite = np.isfinite(now.elbo)
-        if self._uses_stein and is_finite:
-            hessian, regression = now.stein, None
-        elif is_finite and now.misfit < _EXACT:
-            hessian, regression = now.values, now.regression
-        else:
-            noise = self._noise(self._num_hessian_draws if is_finite else 1)
-            hessian, regression = self._hessian(now, noise)
-        grad = now.grad if is_finite else np.zeros_like(now.mean)
+    def _bases(self, at: Conditional) -> np.ndarray:
+        """Where to read the Hessian: at as many draws as its changes call for."""
+        affordable = max(_PRODUCTS / (self.form.num_products + 1), 2)
+        count = 2 ** int(np.log2(np.clip(20 * at.roughness, 1, min(affordable, len(self._draws)))))
+        return at.mean + at.precision.colour(self.noise(count)) if count > 1 else at.mean[None]
+
+    def _improve(self, now: Conditional, last_rate: float) -> tuple[Conditional, float]:
+        """A step, at the highest rate that gains."""
+        products = functools.partial(self.coordinates.products, now.hyper)
+        at_the_mean, curvature = functools.partial(products, now.mean[None]), now.stein
+        if now.misfit > _EXACT and not curvature:
+            curvature = now.precision.read(functools.partial(products, self._bases(now)))
+        if not curvature and now.shortfall < _CENTRED:
+            return now, 0.0
         # The Hessian's draws are not the ELBO's, so a good step can seem to lose a little.
-        floor = now.elbo - _SMALL_GAIN * (not self._uses_stein) - 1e-6 * abs(now.elbo)
-        for rate in _RATES:
-            values = now.values + rate * (hessian - now.values)
-            if (precision := self.form.factor(values)) is not None:
-                product = functools.partial(self.product_at, self.join(now.hyper, now.mean[None]))
-                mean = now.mean + rate * self.form.newton_step(product, precision, grad)
-                new = self._evaluate(
-                    now, mean=mean, values=values, precision=precision, regression=regression
-                )
-                # Newton's steps are too short down an exponential wall, as from a log link.
-                while new.elbo > floor and new.grad @ (step := new.mean - now.mean) > len(step):
-                    further = self._evaluate(new, mean=new.mean + step)
-                    if not further.elbo > new.elbo:
-                        break
-                    new = further
-                if new.elbo + new.shortfall > floor and (new := self._centred(new)).elbo > floor:
-                    return new
-        return now
+        floor = now.elbo - _SMALL_GAIN * (not self.uses_stein) - 1e-6 * abs(now.elbo)
+        for rate in (rate for rate in _RATES if rate <= 5 * last_rate):
+            precision = (
+                now.precision.toward(curvature, rate, at_the_mean) if curvature else now.precision
+            )
+            if precision is None:
+                continue
+            step = rate * precision.newton_step(now.grad, at_the_mean)
+            new = self.evaluate(now.hyper, now.mean + step, precision)
+            # Newton's steps are too short down an exponential wall, as from a log link.
+            for _ in range(20):
+                if not (new.elbo > floor and new.grad @ step > self.size):
+                    break
+                if (
+                    not (further := self.evaluate(now.hyper, new.mean + step, precision)).elbo
+                    > new.elbo
+                ):
+                    break
+                new, step = further, 2 * step
+            if new.elbo + new.shortfall > floor and (new := self._centred(new)).elbo > floor:
+                return new, rate
+        return now, 0.0
 
     def _centred(self, at: Conditional) -> Conditional:
         """After Newton steps on the mean alone, which a new precision has left behind.
 
         In a non-centred model, the least error there swamps the hyperparameters' gradient.
         """
-        is_needed = len(self.hyper) and not (self._uses_stein or self.form.cut)
-        for _ in range(_CENTRINGS if is_needed else 0):
+        for _ in range(self.centrings if len(at.hyper) else 0):
             if not at.shortfall > _CENTRED:
                 break
-            nearer = self._evaluate(at, mean=at.mean + at.precision.solve(at.grad))
+            mean = at.mean + at.precision.solve(at.grad[None])[0]
+            nearer = self.evaluate(at.hyper, mean, at.precision)
             if not (nearer.shortfall < at.shortfall and nearer.elbo > at.elbo - _SMALL_GAIN):
                 break
-            at = nearer
+            at, change = nearer, np.abs(nearer.hyper_grad - at.hyper_grad).max()
+            if change < _STEADY and at.shortfall < 1e-2:
+                break
         return at
-
-    def anneal(self, at: Conditional) -> Conditional:
-        """Small steps on fresh draws, where the density is so odd that fixed ones mislead."""
-        rng, size = np.random.default_rng(0), len(self.rest)
-        self._uses_stein = self.form.hessian_pattern is not None
-        pairs, rates = (2 * LANES, _STEIN_RATES) if self._uses_stein else (LANES // 2, _PRICE_RATES)
-        safe = at
-        for rate in rates:
-            half = rng.standard_normal((pairs, size))
-            noise = np.concatenate([half, -half])
-            at = self._evaluate(at, noise)
-            if not at.elbo > safe.elbo - size:
-                at, rate = self._evaluate(safe, noise), rate / 10
-            if not np.isfinite(at.elbo):
-                continue
-            hessian, regression = (
-                (at.stein, None) if self._uses_stein else self._hessian(at, noise[::pairs])
-            )
-            for length in rate * np.array(_RATES):
-                # Twice the step must be definite too, so that no variance more than doubles.
-                if self.form.factor(at.values + 2 * length * (hessian - at.values)):
-                    safe, values = at, at.values + length * (hessian - at.values)
-                    precision = self.form.factor(values)
-                    assert precision
-                    mean = at.mean + length * precision.solve(at.grad)
-                    at = at._replace(
-                        mean=mean, values=values, precision=precision, regression=regression
-                    )
-                    break
-        return self._evaluate(at)

@@ -1,9 +1,11 @@
-"""A map from standard normal noise to a posterior, in the manner of INLA.
+"""The one map from standard normal noise to a posterior, in the manner of INLA.
 
-The hyperparameters come first, each axis skewed by a monotone curve. Given them, the other latents
-are Gaussian, written as a sparse autoregression whose coefficients vary along each axis.
+The hyperparameters come first, each axis skewed by a monotone curve, and then any scales that
+groups have for themselves. Given those, the other latents are Gaussian, written as a sparse
+autoregression whose coefficients vary with both. With neither, the map is a plain Gaussian.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,130 +13,173 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_yoaso.core.compat import full_precision
+from numpyro_yoaso.core.layout import namespace
+from numpyro_yoaso.laplace.curves import KNOTS, splines, warp
 
-# Where each hyperparameter's noise is tabulated.
-KNOTS = np.arange(-3.0, 4.0)
-_BEND, _MEAN_ROOT = 1.5, 1.7718  # the mean of sqrt(_BEND**2 + x**2)
+# A NumPy or a JAX array. All those of one map are of one kind.
+Table = Any
+INDICES = "order", "rows", "columns", "previous", "group_owners"
 
 
 class Transport(NamedTuple):
-    """With `k` hyperparameters `h`, `n` other latents `x`, and noise `e`:
+    """With `k` hyperparameters `h`, `g` group scales `s`, `n` other latents `x`, and noise `e`:
 
         h = centre + axes @ warp(e_h)
-        y = offset(e_h) + scale(e_h) * e_x + weights(e_h) @ y,    x = mean + y
+        s = centre + shift(e_h) + warp(u),  where u = ratio(e_h) * e_s
+        y = offset(e_h, u) + scale(e_h, u) * e_x + weights(e_h, u) @ y
+        x = centre + y
 
     Attributes:
-        order: The flat latents' positions, the hyperparameters first.
-        centre: The hyperparameters at `e_h = 0`, then the others' `mean`.
+        order: The flat latents' positions, in that order.
+        centre: Of all of them.
         axes: `(k, k)`, lower triangular.
         slopes: `(k, knots)`, of each axis's curve.
         anchors: The offsets and weights are these plus their field times their row's scale.
-        fields: Those of the offsets and weights, the log scales, and for each constraint its
-            response, log share and target. Column 0 is their value at the centre, and the rest are
-            their changes at each axis's knots.
+        fields: Those of the offsets and weights; the log scales; each constraint's response, log
+            share and target; the shifts; the log ratios. Column 0 is their value at the centre,
+            and the rest are their changes at each axis's knots. Constant weights have none.
         rows: `(stages, width)`: which entry of `y` each weight adds to. `n` marks padding.
-        columns: Which entry each multiplies. It is complete by that stage.
-        mixing: A dense matrix that stands in for the weights, if they are constant. Or empty.
+        columns: Which later entry each multiplies. It is complete by that stage.
+        mixing: A dense matrix that stands in for weights that are constant. Or empty.
         constraints: Rows whose product with `y` is then squeezed toward a target.
         previous: Which entry of `x` is at last taken from each, or `n`. Empty if none is.
+        group_slopes: `(g, knots)`, of each group scale's curve.
+        group_owners: For each site of group scales, the one that each offset, weight and log
+            scale follows.
+        group_fields: For each such site, their changes at that scale's knots.
     """
 
-    order: Any
-    centre: Any
-    axes: Any
-    slopes: Any
-    anchors: Any
-    fields: Any
-    rows: Any
-    columns: Any
-    mixing: Any
-    constraints: Any
-    previous: Any
+    order: Table
+    centre: Table
+    axes: Table
+    slopes: Table
+    anchors: Table
+    fields: Table
+    rows: Table
+    columns: Table
+    mixing: Table
+    constraints: Table
+    previous: Table
+    group_slopes: Table = np.zeros((0, len(KNOTS)), np.float32)
+    group_owners: Table = np.zeros((0, 0), np.int32)
+    group_fields: Table = np.zeros((0, 0, len(KNOTS) - 1), np.float32)
+
+    @classmethod
+    def diagonal(cls, mean: np.ndarray, sd: np.ndarray) -> "Transport":
+        """The cheapest form."""
+        size, none = len(mean), np.zeros((0, 0))
+        fields, slopes = np.append(0 * sd, np.log(sd))[:, None], np.zeros((0, len(KNOTS)))
+        return cls(
+            np.arange(size), mean, none, slopes, 0 * sd, fields, none, none, none, none, np.zeros(0)
+        )
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """`k`, `g` and `n`."""
+        k, g = len(self.axes), len(self.group_slopes)
+        return k, g, len(self.order) - k - g
+
+    @property
+    def num_varying(self) -> int:
+        """How many weights have a field: all of them, or none."""
+        _, g, n = self.sizes
+        return len(self.fields) - 2 * (n + g) - len(self.constraints) * (n + 2)
+
+    def with_indices(self) -> "Transport":
+        """Params may hold the indices as floats."""
+        return self._replace(**{n: getattr(self, n).round().astype(np.int32) for n in INDICES})
 
     @full_precision()
     def __call__(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The latents and the log determinant. Both have the draws along their last axis."""
-        # Indices are kept as floats, which is all that an optimizer can carry.
-        order, rows, columns, previous = (
-            jnp.round(a).astype(int) for a in (self.order, self.rows, self.columns, self.previous)
-        )
-        k, n, lanes = len(self.axes), len(order) - len(self.axes), noise.shape[1]
-        e_h, e_x = jnp.split(_take(noise, order), [k])
-        hats, ramps = warp_basis(e_h[..., None], jnp)
-        slope, warped = (jnp.sum(basis * self.slopes[:, None], -1) for basis in (hats, ramps))
-        features = spline_basis(e_h[..., None], jnp).transpose(0, 2, 1).reshape(-1, lanes)
-        features = jnp.concatenate([jnp.ones((1, lanes)), features])
-        ends = np.cumsum([n, rows.size, n])
-        offset, weights, log_scale, others = jnp.split(self.fields @ features, ends)
-        scale = jnp.exp(log_scale)
-        y = self.anchors[:n, None] + scale * (offset + e_x)
-        if rows.size:
-            weights = self.anchors[n:, None] + _take(_padded(scale), rows.ravel()) * weights
-            y = _autoregress(weights.reshape(*rows.shape, lanes), y, rows, columns)
-        y = self.mixing @ y if len(self.mixing) else y
-        volume = jnp.log(slope).sum(0) + log_scale.sum(0) + jnp.log(jnp.diag(self.axes)).sum()
-        for i, vector in enumerate(self.constraints):
-            response, log_share, target = jnp.split(others[i * (n + 2) :][: n + 2], [n, n + 1])
-            y += response * jnp.expm1(log_share) * (vector @ y - target)
-            volume += log_share[0]
-        h, x = self.centre[:k, None] + self.axes @ warped, self.centre[k:, None] + y
-        z = jnp.concatenate([h, x - _take(_padded(x), previous) if len(previous) else x])
-        return jnp.zeros_like(z).at[order].set(z, unique_indices=True), volume
+        """The latents and the log determinant, for each row of noise, in JAX."""
+        own = jax.tree.map(jnp.asarray, self).with_indices()
+
+        def by_group(features: jax.Array) -> jax.Array:
+            return jnp.einsum("dsrk,srk->dr", features[:, own.group_owners], own.group_fields)
+
+        done = push(own, noise, lambda w, b: _autoregress(w, b, own.rows, own.columns), by_group)
+        return done.latents, done.volume
 
 
-def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+class Pass(NamedTuple):
+    """The latents and the log determinant, with what their derivative needs."""
+
+    latents: Table
+    volume: Table
+    noise: list[Table]  # e_h, e_s and e_x
+    curves: list[tuple[Table, Table, Table]]  # as from `warp`: of e_h, then of u
+    ratio: Table
+    offset: Table
+    others: Table  # the constraints' fields
+    scale: Table
+    weights: Table
+    stages: list[Table]  # y after the autoregression, then before each constraint
 
 
-def _padded(array: jax.Array) -> jax.Array:
-    return jnp.pad(array, ((0, 1), (0, 0)))
+def push(
+    t: Transport,
+    noise: Table,
+    autoregress: Callable[[Table, Table], Table],
+    by_group: Callable[[Table], Table],
+) -> Pass:
+    """The map on rows of noise, in NumPy or in JAX, each of which has its own sparse products."""
+    xp, (k, g, n), count = namespace(noise), t.sizes, t.num_varying
+    ordered = noise.take(t.order, 1)
+    e_h, e_s, e_x = ordered[:, :k], ordered[:, k : k + g], ordered[:, k + g :]
+    curves, fields, moves = [warp(e_h, t.slopes)], t.fields[None, :, 0], []
+    volume = xp.log(curves[0][1]).sum(1) + xp.log(t.axes.diagonal()).sum()
+    if k:
+        features = xp.ones_like(noise[:, :1]), splines(e_h).reshape(len(noise), -1)
+        fields = xp.concatenate(features, 1) @ t.fields.T
+    moves.append(curves[0][0] @ t.axes.T)
+    end, ratio = 2 * n + count, None
+    own, others = fields[:, :end], fields[:, end : fields.shape[1] - 2 * g]
+    if g:
+        ratio = xp.exp(fields[:, -g:])
+        curves.append(warp(ratio * e_s, t.group_slopes))
+        moves.append(fields[:, -2 * g : -g] + curves[1][0])
+        volume = volume + xp.log(ratio * curves[1][1]).sum(1)
+        own = own + by_group(splines(ratio * e_s))
+
+    offset, weights, log_scale = own[:, :n], own[:, n : n + count], own[:, n + count :]
+    scale, volume = xp.exp(log_scale), volume + log_scale.sum(1)
+    y, actual = t.anchors[:n] + scale * (offset + e_x), t.anchors[None, n:]
+    if count:
+        # NumPy works these in place.
+        actual = scale.take(t.rows.ravel(), 1, mode="wrap")
+        actual *= weights
+        actual += t.anchors[n:]
+    y = autoregress(actual, y) if t.rows.size else y
+    stages = [y]
+    y = y @ t.mixing.T if len(t.mixing) else y
+    for i, vector in enumerate(t.constraints):
+        stages.append(y)
+        response, log_share, target = xp.split(others[:, i * (n + 2) :][:, : n + 2], [n, n + 1], 1)
+        y = y + response * xp.expm1(log_share) * ((y @ vector)[:, None] - target)
+        volume = volume + log_share[:, 0]
+
+    z = t.centre + xp.concatenate([*moves, y], 1)
+    if len(t.previous):
+        x = z[:, k + g :]
+        z = xp.concatenate([z[:, : k + g], x - _padded(x).take(t.previous, 1)], 1)
+    parts = [e_h, e_s, e_x], curves, ratio, offset, others, scale
+    return Pass(z.take(xp.argsort(t.order), 1), volume, *parts, actual, stages)
 
 
-def skewed(x: jax.Array, skew: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A monotone bend that leaves a standard normal's mean where it is, and its log slope."""
-    root, amount = jnp.sqrt(_BEND**2 + x**2), 0.9 * jnp.tanh(skew)
-    return x + amount * (root - _MEAN_ROOT), jnp.log1p(amount * x / root)
+def _padded(array: Table) -> Table:
+    xp = namespace(array)
+    return xp.concatenate([array, xp.zeros_like(array[:, :1])], 1)
 
 
-def warp_basis(e: Any, xp: Any = np) -> tuple[Any, Any]:
-    """A hat at each knot, level past the ends, and the hats' integrals from 0."""
-
-    def steps(e: Any) -> tuple[Any, Any]:
-        past = e - KNOTS[:-1]
-        rise = xp.clip(past, 0, 1)
-        return rise, rise**2 / 2 + xp.maximum(past - 1, 0)
-
-    def differences(first: Any, rest: Any) -> Any:
-        return xp.concatenate([first, rest], -1) - xp.concatenate([rest, 0 * first], -1)
-
-    rise, area = steps(e)
-    at_zero = np.maximum(-KNOTS[:-1] - 0.5, 0)
-    return differences(xp.ones_like(e), rise), differences(e, area - at_zero)
-
-
-def _spline_matrix() -> np.ndarray:
-    """From `|e - knot|^3`, 1 and `e` to the natural cubic splines that are 1 at one knot."""
-    line = np.stack([KNOTS**0, KNOTS], 1)
-    system = np.block([[np.abs(KNOTS[:, None] - KNOTS) ** 3, line], [line.T, np.zeros((2, 2))]])
-    return np.linalg.inv(system)[:, np.flatnonzero(KNOTS)]
-
-
-_SPLINES = _spline_matrix()
-
-
-def spline_basis(e: Any, xp: Any = np) -> Any:
-    """A spline for each knot but 0. All are 0 there, and straight past the ends."""
-    cubes = xp.abs(e - KNOTS) ** 3
-    return (cubes[..., None] * _SPLINES[:-2]).sum(-2) + _SPLINES[-2] + e * _SPLINES[-1]
-
-
-def _autoregress(weights: jax.Array, b: jax.Array, rows: jax.Array, columns: jax.Array) -> Any:
+def _autoregress(
+    weights: jax.Array, b: jax.Array, rows: jax.Array, columns: jax.Array
+) -> jax.Array:
     """Solve `y = b + weights @ y`, a stage at a time."""
+    weights = weights.T.reshape(*rows.shape, -1)
 
-    def add(y: jax.Array, x: jax.Array, weights: jax.Array, to: Any, of: Any) -> jax.Array:
-        return y.at[to].add(
-            weights * _take(x, of), mode="promise_in_bounds", wrap_negative_indices=False
-        )
+    def add(y: jax.Array, x: jax.Array, weights: jax.Array, to: Table, of: Table) -> jax.Array:
+        trusted: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        return y.at[to].add(weights * x.at[of].get(**trusted), **trusted)
 
     def substitute(b: jax.Array, to: jax.Array, of: jax.Array, reverse: bool) -> jax.Array:
         stages = weights, to, of
@@ -142,7 +187,7 @@ def _autoregress(weights: jax.Array, b: jax.Array, rows: jax.Array, columns: jax
 
     return jax.lax.custom_linear_solve(
         lambda y: add(y, y, -weights, rows, columns),
-        _padded(b),
+        _padded(b).T,
         lambda _, b: substitute(b, rows, columns, False),
         lambda _, b: substitute(b, columns, rows, True),
-    )[:-1]
+    )[:-1].T

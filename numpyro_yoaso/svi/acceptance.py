@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from numpyro_yoaso.core.layout import full
 from numpyro_yoaso.core.staging import Staged
 from numpyro_yoaso.svi.objective import parts
 
@@ -35,8 +37,9 @@ class Acceptance:
     form: str
     tempering: Staged | None  # from the step, counted from 1
 
-    def init(self, zero: jax.Array) -> AcceptanceState:
-        return AcceptanceState(zero + jnp.inf, zero, jnp.zeros((), jnp.int32), zero + 1)
+    def init(self, dtype: np.dtype) -> AcceptanceState:
+        never, zero, one = (full((), value, dtype) for value in (np.inf, 0, 1))
+        return AcceptanceState(never, zero, full((), 0, np.int32), one)
 
     def _strictness(self, step: jax.Array) -> jax.Array | float:
         if self.tempering is not None:

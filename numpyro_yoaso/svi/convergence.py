@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from numpyro_yoaso.core.layout import Params
+from numpyro_yoaso.core.results import Failure
 from numpyro_yoaso.svi.loop import Loop, NoProgress
 from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Array, Factor
 from numpyro_yoaso.svi.state import State
@@ -25,6 +27,7 @@ class Outcome(NamedTuple):
     status: str
     gap: float | None
     rivals: tuple[str, ...] = ()  # the sites in which a mode of comparable mass differs
+    failure: Failure | None = None
 
 
 _RUNAWAY = Outcome(
@@ -32,6 +35,7 @@ _RUNAWAY = Outcome(
     "diverged: the parameters grow without bound, so the posterior is probably improper. Give "
     "every latent a proper prior, and check for separable or collinear data.",
     None,
+    failure=Failure.DIVERGED,
 )
 
 
@@ -48,7 +52,7 @@ class Goal(NamedTuple):
     max_steps: int
     tolerance: float
     patience: int | None  # the published rule's
-    params: Callable[[State], dict[str, Any]]  # the constrained parameters
+    params: Callable[[State], Params]  # the constrained parameters
 
 
 def test_times(taken: int, max_steps: int, steps: int = _FIRST_TEST) -> Iterator[int]:

@@ -4,14 +4,14 @@ The warm-up, the choice among starts and the stopping test all use this one comp
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from numpyro_yoaso.core.compat import full_precision
-from numpyro_yoaso.core.layout import select
+from numpyro_yoaso.core.layout import MutableState, select
 from numpyro_yoaso.core.staging import Staged, replicate
 from numpyro_yoaso.svi import lbfgs
 from numpyro_yoaso.svi.objective import Evaluation, parts
@@ -62,7 +62,9 @@ class FixedDraws:
     sweep: Sweep
 
 
-def _mean_over_draws(draw_at: Staged, x: jax.Array, request: Request, mutable: Any) -> Evaluation:
+def _mean_over_draws(
+    draw_at: Staged, x: jax.Array, request: Request, mutable: MutableState
+) -> Evaluation:
     """The mean over mirrored draws, leaving out those that are not finite when only measuring."""
     is_measuring = request.max_evaluations == 1
 
@@ -80,7 +82,7 @@ def _mean_over_draws(draw_at: Staged, x: jax.Array, request: Request, mutable: A
 
 
 @full_precision()
-def estimate(fixed: FixedDraws, request: Request, mutable: Any) -> Estimate:
+def estimate(fixed: FixedDraws, request: Request, mutable: MutableState) -> Estimate:
     preconditioner = fixed.preconditioner
     geometry = preconditioner.geometry
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,8 @@ from numpyro.distributions.transforms import Transform
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 from numpyro.optim import SGD
 
+from numpyro_yoaso.core.compat import Message
+from numpyro_yoaso.core.layout import Args, Kwargs, MutableState, Params
 from numpyro_yoaso.density.sites import (
     is_discrete_latent,
     is_latent,
@@ -29,21 +30,21 @@ _SCORE_PARTICLES = 8
 class Initialization:
     model_trace: dict[str, Site]
     guide_trace: dict[str, Site]
-    params: dict[str, Any]  # unconstrained
-    constrain_fn: functools.partial[dict[str, Any]]
-    mutable_state: Any
+    params: Params  # unconstrained
+    constrain_fn: functools.partial[Params]
+    mutable_state: MutableState
     rng_key: jax.Array
 
     @classmethod
     def run(
         cls,
-        model: Callable[..., Any],
-        guide: Callable[..., Any],
+        model: Callable,
+        guide: Callable,
         loss: ELBO,
         rng_key: jax.Array,
-        init_params: dict[str, Any] | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        init_params: Params | None,
+        args: Args,
+        kwargs: Kwargs,
     ) -> "Initialization":
         """NumPyro's own initialization, with the traces kept."""
         # `check` replaces NumPyro's warning about discrete sites with an error.
@@ -102,7 +103,7 @@ class Initialization:
         with_state = getattr(type(loss), "loss_with_mutable_state", ELBO.loss_with_mutable_state)
         if jax.tree.leaves(self.mutable_state) and with_state is ELBO.loss_with_mutable_state:
             raise ValueError(
-                f"{name} cannot carry the mutable sites {list(self.mutable_state)}. Use "
+                f"{name} cannot carry the mutable sites {list(self.mutable_state or ())}. Use "
                 "Trace_ELBO, TraceMeanField_ELBO, QMC_ELBO or Score_ELBO."
             )
         for site, value in self.params.items():
@@ -141,10 +142,10 @@ class Initialization:
 class _Recorded(handlers.Messenger):
     """Keeps a function's sites, as they are once every handler has seen them."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable) -> None:
         super().__init__(fn)
         self.sites: dict[str, Site] = {}
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: Message) -> None:
         if msg["type"] in ("sample", "plate"):
             self.sites[msg["name"]] = msg

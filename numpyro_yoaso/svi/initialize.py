@@ -3,22 +3,30 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
+from types import UnionType
 
 import jax
 import numpy as np
 import numpyro
+from numpyro.distributions.transforms import (
+    ExpTransform,
+    IdentityTransform,
+    SoftplusTransform,
+    Transform,
+)
+from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from numpyro_yoaso.core.chunks import chunk_size_for
-from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.layout import Layout, Params
 from numpyro_yoaso.density import faults
-from numpyro_yoaso.density.arguments import is_array, named_arrays
-from numpyro_yoaso.density.description import describe_trace, takes_all_rows
+from numpyro_yoaso.density.arguments import is_array, map_arguments, named_arrays
+from numpyro_yoaso.density.description import describe
 from numpyro_yoaso.density.sites import observe_numbers, sample_sites
 from numpyro_yoaso.guides import AutoMixed
-from numpyro_yoaso.guides.components import Components, marginals
-from numpyro_yoaso.guides.stock import geometry_of, starting_near_zero
-from numpyro_yoaso.guides.transported import is_transport_name
-from numpyro_yoaso.svi.general import Assembly, Setup
+from numpyro_yoaso.guides.stock import blocks_of, parts_of, starting_near_zero
+from numpyro_yoaso.svi.assembly import Assembly, ParamFrame, Setup
+from numpyro_yoaso.svi.geometry import FullRank, Geometry, Scale
 from numpyro_yoaso.svi.initialization import Initialization
 from numpyro_yoaso.svi.parts import Parts
 from numpyro_yoaso.svi.plan import Plan, Problem
@@ -27,13 +35,13 @@ from numpyro_yoaso.svi.step import Step
 
 
 def initialize(
-    parts: Parts, rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str
+    parts: Parts, rng_key: jax.Array, chooses_loss: bool, obstacle: str
 ) -> tuple[Assembly, State]:
     """NumPyro's own initialization, tried again where it refuses a model that can be fitted.
 
     `obstacle` is what kept the guide from having a transport map, if anything did.
     """
-    attempt = functools.partial(_initialize, rng_key, init_params, chooses_loss, obstacle)
+    attempt = functools.partial(_initialize, rng_key, chooses_loss, obstacle)
     # NumPyro refuses a first draw that is out of range, though most others may be fine.
     for validation in contextlib.nullcontext(), numpyro.validation_enabled(False):
         try:
@@ -50,29 +58,32 @@ def initialize(
         if fault.site is None:
             raise
         # The state that the data would have given without their NaNs.
-        args, kwargs = jax.tree.map(faults.fill_in, (parts.args, parts.kwargs))
+        args, kwargs = map_arguments(faults.fill_in, (parts.args, parts.kwargs))
         with contextlib.suppress(RuntimeError, ValueError):
-            fault.state = attempt(parts.but(args=args, kwargs=kwargs))[1]
+            assembly, state = attempt(parts.but(args=args, kwargs=kwargs))
+            fault.state = state._replace(frame=assembly.frame)
         raise fault from error
 
 
 def _initialize(
-    rng_key: jax.Array, init_params: dict | None, chooses_loss: bool, obstacle: str, parts: Parts
+    rng_key: jax.Array, chooses_loss: bool, obstacle: str, parts: Parts
 ) -> tuple[Assembly, State]:
     model, guide = observe_numbers(parts.model), parts.guide
     found = Initialization.run(
-        model, guide, parts.loss, rng_key, init_params, parts.args, parts.kwargs
+        model, guide, parts.loss, rng_key, parts.init_params or None, parts.args, parts.kwargs
     )
     if chooses_loss and type(loss := found.default_loss()) is not type(parts.loss):
         parts = parts.but(loss=loss)
     found.check(parts.loss)
-    fixed = {name: v for name, v in found.params.items() if is_transport_name(name)}
-    params = {name: v for name, v in found.params.items() if name not in fixed}
+    params, description = found.params, describe(found.model_trace)
     geometry = geometry_of(guide, params, found.transforms, found.subsampled)
-    description = describe_trace(found.model_trace)
     reading = guide.reading if isinstance(guide, AutoMixed) else None
     drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
-    values = reading.values_per_draw if reading else description.num_values + drawn
+    values = (
+        reading.num_runs * (description.num_values + 1)
+        if reading
+        else description.num_values + drawn
+    )
     problem = Problem(
         guide=reading.summary if reading else getattr(guide, "__name__", type(guide).__name__),
         geometry=geometry,
@@ -81,7 +92,7 @@ def _initialize(
         values_per_draw=max(values, 1),
         num_data=sum(a.size for a in named_arrays(parts.model, parts.args, parts.kwargs).values()),
         plates=found.random_plates,
-        takes_all_rows=bool(found.subsampled) and takes_all_rows(parts.run, found.subsampled),
+        takes_all_rows=bool(found.subsampled) and parts.traced.has_all_rows,
         is_smooth=found.is_smooth(parts.loss),
         is_mixture=bool(description.component_counts),
     )
@@ -90,11 +101,35 @@ def _initialize(
         plan = dataclasses.replace(plan, guide=f"{plan.guide}; no transport map, as {obstacle}")
     if parts.optim is not None:
         plan = dataclasses.replace(plan, leniency=1.0)
-    setup = Setup(geometry, found.constrain_fn, fixed, plan, chunk_size_for(values))
-    assembly = Assembly(parts, setup)
-    assembly.marginals = [*marginals(guide, found.model_trace, params)]
-    if counts := description.component_counts:
-        num_rows = parts.count_rows(description)
-        assembly.components = Components(geometry.layout, assembly.marginals, counts, num_rows)
+    frame = ParamFrame(geometry.layout, found.transforms)
+    assembly = Assembly(parts, Setup(geometry, frame, plan, chunk_size_for(values)))
     x = parts.call(Layout.flatten, geometry.layout, params)
     return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)
+
+
+def geometry_of(
+    guide: Callable, params: Params, transforms: dict[str, Transform], subsampled: dict[str, int]
+) -> Geometry:
+    """The natural coordinates of `params`."""
+
+    def transformed_by(kind: type | UnionType) -> tuple[str, ...]:
+        return tuple(name for name in params if isinstance(transforms[name], kind))
+
+    layout, blocks, parts = Layout.of(params), [*blocks_of(guide, params)], [*parts_of(guide)]
+    positive = transformed_by(ExpTransform | SoftplusTransform)
+    # A low-rank guide's scales are only a part of its standard deviations.
+    partial = [f"{p.prefix}_scale" for p in parts if isinstance(p, AutoLowRankMultivariateNormal)]
+    scales = [b.scale for b in blocks if b.scale in positive and b.scale not in partial]
+    readings = [part.reading for part in parts if isinstance(part, AutoMixed) and part.reading]
+    shapes = zip(layout.names, layout.shapes, strict=True)
+    return Geometry(
+        layout,
+        tuple(FullRank(b.loc, b.scale, transforms[b.scale]) for b in blocks if b.is_full_rank),  # type: ignore[arg-type, index]
+        tuple(Scale(name, transforms[name]) for name in scales if name),
+        tuple(r.logit_name(name) for r in readings for name in r.treatment.mean_field),
+        tuple(name for name, shape in shapes if {*subsampled.values()} & {*shape}),
+        tuple(block.loc for block in blocks),
+        transformed_by(IdentityTransform),
+        positive,
+        bool(subsampled),
+    )

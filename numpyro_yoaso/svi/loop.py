@@ -23,6 +23,10 @@ _SECONDS_A_CHUNK = 0.25
 _SHARED_LENGTH = 100
 MAX_FAILURES = 300  # in a row
 _ENDLESS = np.iinfo(np.int32).max
+# The state, how many steps were taken, and their records.
+_Carry = tuple[State, jax.Array, jax.Array]
+# One step: the next state, the loss and the record.
+Update = Callable[[State], tuple[State, tuple[jax.Array, Trace]]]
 
 
 class NoProgress(Exception):
@@ -45,18 +49,20 @@ class Progress(NamedTuple):
         return jax.device_put((losses, Trace(accepted > 0, chance, size, factor, skipped > 0)))
 
 
-def record_of(loss: jax.Array, trace: Trace, *, xp: Any = jnp) -> jax.Array:
-    return xp.stack([loss, *trace], dtype=loss.dtype)
+def record_of(loss: jax.Array, trace: Trace) -> jax.Array:
+    return jnp.stack([loss, *trace], dtype=loss.dtype)
 
 
-def take_steps(step: Step, objective: Objective, state: State, length: Any, patience: Any) -> tuple:
+def take_steps(
+    step: Step, objective: Objective, state: State, length: jax.Array, patience: jax.Array
+) -> _Carry:
     """Up to `length` steps: the state, their number, and their records in one buffer."""
 
-    def unfinished(carry: tuple) -> jax.Array:
+    def unfinished(carry: _Carry) -> jax.Array:
         state, done, _ = carry
         return (done < length) & (state.acceptance.rejections_in_a_row < patience)
 
-    def advance(carry: tuple) -> tuple:
+    def advance(carry: _Carry) -> _Carry:
         state, done, records = carry
         state, outcome = step(objective, state)
         return state, done + 1, records.at[done].set(record_of(*outcome))
@@ -65,16 +71,15 @@ def take_steps(step: Step, objective: Objective, state: State, length: Any, pati
     return replicate(jax.lax.while_loop(unfinished, advance, start), objective)
 
 
-def scan_steps(update: Callable[[State], tuple], state: State, length: int) -> tuple:
+def scan_steps(update: Update, state: State, length: int) -> tuple[State, jax.Array, Trace]:
     """The same inside `jit`, `vmap` or `grad`: the state, the losses and the trace."""
 
-    def raise_if(is_stuck: Any) -> None:
+    def raise_if(is_stuck: np.ndarray) -> None:
         if is_stuck:
             raise FitError(
                 "No finite step can be taken. Call run outside jit and vmap to learn the site."
             )
 
-    records: tuple
     state, records = jax.lax.scan(lambda s, _: update(s), state, length=length)
     is_stuck = (state.num_finite == 0) | (state.failures_in_a_row >= MAX_FAILURES)
     jax.debug.callback(raise_if, _in_every_lane(is_stuck))

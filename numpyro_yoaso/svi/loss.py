@@ -13,7 +13,7 @@ from numpyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, Tra
 
 from numpyro_yoaso.core import chunks, keys
 from numpyro_yoaso.core.compat import full_precision
-from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.layout import Args, Kwargs, Layout, MutableState, Params
 from numpyro_yoaso.core.staging import Staged, shapes_of, stage
 from numpyro_yoaso.density.sites import use_rows
 from numpyro_yoaso.svi.objective import Draws, Evaluation
@@ -35,12 +35,12 @@ def is_plain_mean(loss: ELBO) -> bool:
 class Loss:
     """A NumPyro loss on a model, a guide and their arguments, as a function of flat parameters."""
 
-    model: Callable[..., Any]
-    guide: Callable[..., Any]
+    model: Callable
+    guide: Callable
     loss: ELBO
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    constrain: Callable[[dict[str, Any]], dict[str, Any]]
+    args: Args
+    kwargs: Kwargs
+    constrain: Callable[[Params], Params]
     layout: Layout
     chunk_size: int
     forward_mode: bool
@@ -63,7 +63,7 @@ class Loss:
         """
 
         def draw(
-            x: jax.Array, mutable: Any, seed: jax.Array, i: jax.Array, weight: jax.Array
+            x: jax.Array, mutable: MutableState, seed: jax.Array, i: jax.Array, weight: jax.Array
         ) -> Evaluation:
             block = keys.reseed(seed, i // keys.MIRRORED_DRAWS)
             key = keys.point_key(block, i % keys.MIRRORED_DRAWS, "mirrored")
@@ -78,7 +78,7 @@ class Loss:
         self,
         x: jax.Array,
         key: jax.Array,
-        mutable: Any,
+        mutable: MutableState,
         path_weight: jax.Array | float = 1.0,
         rows: dict[str, jax.Array] | None = None,
     ) -> tuple[jax.Array, Any]:
@@ -104,7 +104,7 @@ class Loss:
             value = loss.loss(key, params, model, guide, *args, **kwargs)
         else:
             # Sites write into the containers, so each draw needs its own.
-            params |= jax.lax.stop_gradient(mutable)
+            params |= jax.lax.stop_gradient(mutable or {})
             out = loss.loss_with_mutable_state(key, params, model, guide, *args, **kwargs)
             value = out["loss"]
             mutable = jax.tree.map(
@@ -123,7 +123,7 @@ class Loss:
         return Evaluation(loss, grad, mutable)
 
     def _evaluate(
-        self, needs_variance: bool, x: jax.Array, draws: jax.Array, mutable: Any
+        self, needs_variance: bool, x: jax.Array, draws: jax.Array, mutable: MutableState
     ) -> Evaluation:
         def of_chunk(chunk: jax.Array) -> Evaluation:
             return self._differentiate(

@@ -1,13 +1,16 @@
 """Natural gradients for a mean-field Gaussian over noise that a transport map has whitened."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from numpyro_yoaso.laplace.probe import LANES, Dynamics, Phase
-from numpyro_yoaso.laplace.transport import skewed
+from numpyro_yoaso.core.layout import Array, full, namespace
+from numpyro_yoaso.core.results import Trace
+from numpyro_yoaso.density.gradients import LANES
+from numpyro_yoaso.laplace.curves import skew_derivatives, skewed
 from numpyro_yoaso.svi.averaging import polynomial_average
 from numpyro_yoaso.svi.objective import Evaluation, Optimizer, parts
 from numpyro_yoaso.svi.state import State
@@ -16,7 +19,7 @@ from numpyro_yoaso.svi.step import Step
 _RATE, _DECAY_STEPS, _AVERAGE_POWER = 0.4, 10, 2
 # The Fisher information of a log scale is 2.
 _LOG_SCALE_UNIT = 0.5**0.5
-_SKEW_UNIT = 1.0
+_ROOT_OF_TWO_PI = (2 * np.pi) ** 0.5
 
 
 class NaturalState(NamedTuple):
@@ -28,12 +31,9 @@ class NaturalState(NamedTuple):
 @parts("is_free")
 @dataclasses.dataclass(frozen=True)
 class NaturalGradient(Optimizer):
-    """`is_free` is 0 at the hyperparameters.
+    """`is_free` is 0 at the latents that the steps leave alone."""
 
-    They are matched to their marginal density already, and the ELBO would only bias them.
-    """
-
-    is_free: Any
+    is_free: jax.Array
 
     target_acceptance = 0.6
     least_shrinkage = 0.3
@@ -41,7 +41,7 @@ class NaturalGradient(Optimizer):
     may_travel = False
 
     def init(self, x: jax.Array) -> NaturalState:
-        return NaturalState(x, jnp.zeros_like(x), jnp.zeros((), x.dtype))
+        return NaturalState(x, full(x.shape, 0, x.dtype), full((), 0, x.dtype))
 
     def position(self, state: NaturalState) -> jax.Array:
         return state.position
@@ -49,10 +49,14 @@ class NaturalGradient(Optimizer):
     def place(self, state: NaturalState, x: jax.Array) -> NaturalState:
         return state._replace(position=x)
 
-    def average(self, state: NaturalState, average: jax.Array, x: jax.Array, count: Any) -> Any:
+    def average(
+        self, state: NaturalState, average: jax.Array, x: jax.Array, count: jax.Array
+    ) -> jax.Array:
         return polynomial_average(average, x, count, _AVERAGE_POWER)
 
-    def advance(self, state: NaturalState, here: Evaluation, gain: jax.Array) -> tuple:
+    def advance(
+        self, state: NaturalState, here: Evaluation, gain: jax.Array
+    ) -> tuple[NaturalState, jax.Array]:
         unit = units_at(state.position, self.is_free)
         whitened = unit * here.grad
         rate = _RATE * jax.lax.rsqrt(1 + state.clock / _DECAY_STEPS)
@@ -63,42 +67,40 @@ class NaturalGradient(Optimizer):
         return NaturalState(state.position - unit * step, noise, state.clock + gain), rate
 
 
-def units_at(x: Any, is_free: Any, xp: Any = jnp) -> Any:
+def units_at(x: Array, is_free: Array) -> Array:
     """For each parameter, a change that costs half a nat. 0 unless its latent is free."""
-    stretch = xp.exp(xp.split(x, 3)[1])
-    return xp.concatenate([is_free * stretch, is_free * _LOG_SCALE_UNIT, is_free * _SKEW_UNIT])
+    xp = namespace(x)
+    return xp.concatenate([is_free * xp.exp(xp.split(x, 3)[1]), is_free * _LOG_SCALE_UNIT, is_free])
 
 
-def draws_at(x: jax.Array, noise: jax.Array) -> jax.Array:
-    shift, log_stretch, skew = jnp.split(x[:, None], 3)
-    return skewed(shift + jnp.exp(log_stretch) * noise, skew)[0]
+def draws_at(x: Array, noise: Array) -> Array:
+    shift, log_stretch, skew = namespace(x).split(x, 3)
+    return skewed(shift + namespace(x).exp(log_stretch) * noise, skew)[0]
 
 
-def evaluations(x: jax.Array, noise: jax.Array, terms: jax.Array, grad: jax.Array) -> tuple:
-    """Each lane's loss and path-derivative gradient, from the energy at `x`'s draws on `noise`."""
-    shift, log_stretch, skew = jnp.split(x[:, None], 3)
-    stretch = jnp.exp(log_stretch)
-    plain = shift + stretch * noise
-    skews = jnp.broadcast_to(skew, plain.shape)
-    (_, volume), pull = jax.vjp(skewed, plain, skews)
-    slope, bend = jnp.exp(volume), pull((jnp.zeros_like(grad), jnp.ones_like(grad)))[0]
+def evaluations(x: Array, noise: Array, energies: Array, grads: Array) -> tuple[Array, Array]:
+    """Each draw's loss and path-derivative gradient, from the target at `x`'s draws on `noise`."""
+    xp = namespace(x)
+    shift, log_stretch, skew = xp.split(x, 3)
+    stretch = xp.exp(log_stretch)
+    slope, of_skew, bend = skew_derivatives(shift + stretch * noise, skew)
     # The gradient of log q - log p in the draw, with q held still.
-    residual = grad - (noise / stretch + bend) / slope
-    inner, of_skew = pull((residual, jnp.zeros_like(grad)))
-    log_q = -jnp.sum(noise**2 / 2 + log_stretch + volume + 0.5 * jnp.log(2 * jnp.pi), 0)
-    losses = terms.sum(0) + log_q
-    return losses, _trust(losses) * jnp.concatenate([inner, inner * stretch * noise, of_skew])
+    residual = -grads - (noise / stretch + bend) / slope
+    losses = energies - xp.sum(noise**2 / 2 + log_stretch + xp.log(slope * _ROOT_OF_TWO_PI), 1)
+    inner = residual * slope
+    found = xp.concatenate([inner, inner * stretch * noise, residual * of_skew], 1)
+    return losses, _trust(losses)[:, None] * found
 
 
-def _trust(losses: jax.Array) -> jax.Array:
+def _trust(losses: Array) -> Array:
     """1, or less for a draw whose loss is far above the others'.
 
     A rare draw from where the map extrapolates can cost thousands of nats, and would have the
     whole guide shrink away from it.
     """
-    excess = losses - losses.min()
-    usual = jnp.expm1(jnp.log1p(excess).mean())
-    return 1 / jnp.maximum(excess / (3 + 4 * usual), 1) ** 2
+    xp, excess = namespace(losses), losses - losses.min()
+    usual = xp.expm1(xp.log1p(excess).mean())
+    return 1 / xp.maximum(excess / (3 + 4 * usual), 1) ** 2
 
 
 def num_draws(is_paired: bool) -> int:
@@ -106,36 +108,30 @@ def num_draws(is_paired: bool) -> int:
     return LANES // 2 if is_paired else LANES
 
 
-def propose(step: Step, state: State) -> tuple[jax.Array, jax.Array, jax.Array]:
+class Proposal(NamedTuple):
     """The key to carry on, a step's noise in mirrored pairs, and where to evaluate it."""
+
+    rng_key: jax.Array
+    noise: jax.Array
+    points: jax.Array
+
+
+def propose(step: Step, state: State) -> Proposal:
     x = step.optimizer.position(state.optim_state)
     rng_key, keys = step.draws.keys(state)
-    half = jax.vmap(lambda key: jax.random.normal(key, (x.size // 3,), x.dtype), out_axes=1)(keys)
-    noise = jnp.concatenate([half, -half], 1)
+    half = jax.vmap(lambda key: jax.random.normal(key, (x.size // 3,), x.dtype))(keys)
+    noise = jnp.concatenate([half, -half])
     points = [x, state.anchor] if step.is_paired else [x]
-    return rng_key, noise, jnp.concatenate([draws_at(point, noise) for point in points], 1)
+    return Proposal(rng_key, noise, jnp.concatenate([draws_at(point, noise) for point in points]))
 
 
-def conclude(step: Step, state: State, rng_key: jax.Array, noise: jax.Array, phase: Phase) -> tuple:
-    def mean_at(x: jax.Array, lanes: slice) -> Evaluation:
-        losses, grads = evaluations(x, noise, phase.terms[:, lanes], phase.grad[:, lanes])
-        return Evaluation(losses.mean(), grads.mean(1))
-
-    count = noise.shape[1]
-    here = mean_at(step.optimizer.position(state.optim_state), slice(count))
-    anchor = mean_at(state.anchor, slice(count, None)) if step.is_paired else here
-    return step.decide(state, rng_key, here, anchor.loss)
-
-
-def work_of(x: Any) -> float:
-    """That of a usual fit's steps, apart from the model's."""
-    return 100 * LANES * x.size
-
-
-def take_step(step: Step, dynamics: Dynamics, state: State) -> tuple:
-    """A step in three compiled parts, so that the model's part is the one that the chains use."""
-    call, bare = dynamics.call, state._replace(transport=None)
-    work = work_of(state.anchor)
-    rng_key, noise, points = call(propose, step, bare, work=work)
-    bare, outcome = call(conclude, step, bare, rng_key, noise, dynamics.at(points), work=work)
-    return bare._replace(transport=state.transport), outcome
+def conclude(
+    step: Step, state: State, proposal: Proposal, energies: jax.Array, grads: jax.Array
+) -> tuple[State, tuple[jax.Array, Trace]]:
+    count, x = len(proposal.noise), step.optimizer.position(state.optim_state)
+    losses, found = evaluations(x, proposal.noise, energies[:count], grads[:count])
+    here = anchor = Evaluation(losses.mean(), found.mean(0))
+    if step.is_paired:
+        losses, _ = evaluations(state.anchor, proposal.noise, energies[count:], grads[count:])
+        anchor = here._replace(loss=losses.mean())
+    return step.decide(state, proposal.rng_key, here, anchor.loss)

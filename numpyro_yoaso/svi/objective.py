@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_yoaso.core import keys
-from numpyro_yoaso.core.layout import Layout
+from numpyro_yoaso.core.layout import Layout, MutableState
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.svi.state import State
 
@@ -21,7 +21,7 @@ BLOCK = 256  # points in the set that one draw a step walks through
 class Evaluation(NamedTuple):
     loss: jax.Array
     grad: jax.Array
-    mutable_state: Any = None
+    mutable_state: MutableState = None
     variance: jax.Array | None = None  # of `grad`, where the particles can tell
 
     @property

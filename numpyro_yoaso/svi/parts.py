@@ -1,22 +1,25 @@
 """What one call of a kernel has to work with."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import ELBO
 
+from numpyro_yoaso.core.errors import FitError
+from numpyro_yoaso.core.layout import Args, Kwargs, Params
+from numpyro_yoaso.core.results import Failure
 from numpyro_yoaso.core.staging import Compiler, stage
 from numpyro_yoaso.density import faults
-from numpyro_yoaso.density.arguments import check_integers, named_arrays
-from numpyro_yoaso.density.description import Description, describe
+from numpyro_yoaso.density.density import Traced, trace_density
 from numpyro_yoaso.density.runs import ModelRun
 from numpyro_yoaso.density.sites import observe_numbers
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.reading import Reading
-from numpyro_yoaso.guides.stock import blocks_of
+from numpyro_yoaso.guides.stock import Marginals
 from numpyro_yoaso.svi.acceptance import Acceptance
 from numpyro_yoaso.svi.convergence import Outcome
 from numpyro_yoaso.svi.objective import Draws, Optimizer
@@ -32,14 +35,15 @@ class Parts:
     """What the user gave a kernel, and the arguments of this call."""
 
     model: Callable
-    guide: Any
+    guide: Callable
     optim: Any
-    loss: Any
+    loss: ELBO
     settings: Settings
-    args: tuple
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     forward_mode: bool
     call: Compiler
+    init_params: Params
 
     @property
     def reading(self) -> Reading:
@@ -54,15 +58,14 @@ class Parts:
     def run(self) -> ModelRun:
         return ModelRun.here(self.model, self.args, self.kwargs)
 
-    def check_integers(self, program: Any) -> None:
-        check_integers(self.model, self.args, self.kwargs, jax.tree.leaves(program))
+    @functools.cached_property
+    def traced(self) -> Traced:
+        """The model's one trace, for its checks, its starts and its map."""
+        return trace_density(
+            self.run.but(fixed=self.init_params), frees_parameters=True, places=True
+        )
 
-    def count_rows(self, description: Description) -> int:
-        arrays = named_arrays(self.model, self.args, self.kwargs).values()
-        shapes = [*map(np.shape, arrays), *(site.shape for site in description.sites.values())]
-        return max((shape[0] for shape in shapes if shape), default=1)
-
-    def explain(self, params: dict, state: State) -> Exception:
+    def explain(self, params: Params, state: State) -> FitError:
         """The error for a fit that can take no step from `state`."""
         state = state._replace(failures_in_a_row=jnp.zeros_like(state.failures_in_a_row))
         params, model = params | (state.mutable_state or {}), observe_numbers(self.model)
@@ -83,25 +86,26 @@ class Parts:
         )
 
 
-def with_cause(outcome: Outcome, parts: Parts, params: dict[str, Any]) -> Outcome:
+def with_cause(outcome: Outcome, parts: Parts, params: Params) -> Outcome:
     """`outcome`, with what the model and the fitted parameters say of it."""
-    if outcome.status.startswith("diverged"):
+    if outcome.failure:
         return outcome
-    for block in (block for block in blocks_of(parts.guide, params) if block.scale):
-        loc, scale = np.ravel(params[block.loc]), np.asarray(params[block.scale])  # type: ignore[index]
-        sds = np.linalg.norm(scale.astype(float), axis=1) if block.is_full_rank else scale.ravel()
-        is_lost = sds < 2 * np.spacing(np.abs(loc))
-        if names := [name for name, entries in block.entries.items() if is_lost[entries].any()]:
-            way_out = "Call numpyro.enable_x64(), or centre" if loc.itemsize < 8 else "Centre"
-            status = (
-                f"not converged: the posterior of {', '.join(names)} is narrower than {loc.dtype} "
-                f"can resolve at its size. {way_out} the data."
-            )
-            return outcome._replace(converged=False, status=status)
-    sites = {} if outcome.converged else describe(parts.run).latents
-    if flat := ", ".join(name for name, site in sites.items() if site.is_flat):
-        hint = (
-            f"If the gap does not fall, the flat prior on {flat} may leave the posterior improper."
+    marginals = Marginals.of(parts.guide, params)
+    means, sds = marginals.moments(params)
+    is_lost = marginals.packing.split(sds < 2 * np.spacing(np.abs(means)))
+    flat = [
+        n
+        for n, site in parts.traced.description.latents.items()
+        if site.family == "ImproperUniform"
+    ]
+    if names := ", ".join(name for name, entries in is_lost.items() if entries.any()):
+        way_out = "Call numpyro.enable_x64(), or centre" if means.itemsize < 8 else "Centre"
+        status = (
+            f"not converged: the posterior of {names} is narrower than {means.dtype} can resolve "
+            f"at its size. {way_out} the data."
         )
+        outcome = outcome._replace(converged=False, status=status, failure=Failure.TOO_COARSE)
+    if flat and not outcome.converged:
+        hint = f"The flat prior on {', '.join(flat)} may leave the posterior improper."
         return outcome._replace(status=f"{outcome.status} {hint}")
     return outcome

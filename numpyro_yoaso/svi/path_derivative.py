@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
+
+from numpyro_yoaso.core.compat import Message
 
 
 def _damp(parameter: jax.Array, weight: jax.Array | float) -> jax.Array:
@@ -51,11 +52,11 @@ class path_derivative(Messenger):
     independent given the rest, so they drop it too.
     """
 
-    def __init__(self, fn: Callable[..., Any], weight: jax.Array | float) -> None:
+    def __init__(self, fn: Callable, weight: jax.Array | float) -> None:
         super().__init__(fn)
         self.weight = weight
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and msg["value"] is None:
             is_local = bool(msg["cond_indep_stack"]) and msg["scale"] is not None
             msg["fn"] = _replace(msg["fn"], self.weight, is_local)

@@ -5,6 +5,7 @@ import textwrap
 
 import numpy as np
 
+from numpyro_yoaso.laplace.build import NUM_STARTS
 from numpyro_yoaso.svi.geometry import Geometry
 from numpyro_yoaso.svi.preconditioner import DENSE_LIMIT, Preconditioner
 from numpyro_yoaso.svi.sweep import Plate, Sweep
@@ -13,8 +14,6 @@ from numpyro_yoaso.svi.sweep import Plate, Sweep
 MANY_PARAMETERS = 20_000
 # Up to this many values in a model's sites, extra starts and passes over all its rows are cheap.
 FEW_VALUES = 300_000
-# Past this many, a mixture's rows pin its components down, and each peak is nearly Gaussian.
-TALL_MIXTURE = 50_000
 # Up to this many, a few passes over all the rows beat minibatches, and fit in memory.
 MOST_VALUES_AT_ONCE = 2**25
 
@@ -61,7 +60,6 @@ class Plan:
         tolerance: In nats.
         decay_steps: The steps without progress after which a self-tuned rate starts to fall.
         leniency: What the paired rule divides a self-tuned step's rise by.
-        may_stop_at_once: Whether steps cost enough to be left out after an exact warm-up.
         sweep: How the stopping test covers subsampled rows.
     """
 
@@ -73,7 +71,6 @@ class Plan:
     tolerance: float
     decay_steps: int = 100
     leniency: float = 1.0
-    may_stop_at_once: bool = False
     sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
     @classmethod
@@ -115,24 +112,19 @@ class Plan:
         )
 
     @classmethod
-    def with_transport(
-        cls, guide: str, num_latents: int, num_values: int, is_mixture: bool
-    ) -> "Plan":
+    def on_a_map(cls, guide: str, num_latents: int, divergence: float = 0.0) -> "Plan":
         """Steps then average a batch of draws, and start near their end, so few are needed."""
-        # Each start costs as much as the first, and a large model's data seldom leave two modes.
-        work = num_latents * num_values
-        num_starts = 9 if work <= FEW_VALUES / 300 else 5 if work <= 10 * FEW_VALUES else 1
-        tolerance = tolerance_for(2 * num_latents)
-        num_starts = max(num_starts, 4 * is_mixture)
-        choices = guide, 3 * num_latents, "nested Laplace", num_starts, 5000, tolerance
-        return cls(*choices, may_stop_at_once=num_values > FEW_VALUES)
+        # A guide that is far from the posterior at its best gains nothing from the last few nats.
+        tolerance = max(tolerance_for(2 * num_latents), divergence / 20)
+        return cls(guide, 3 * num_latents, "nested Laplace", NUM_STARTS, 5000, tolerance)
 
     def __repr__(self) -> str:
         rows = {
             "Guide": self.guide,
             "Parameters": f"{self.num_parameters:,}",
             "Warm-up": self.warm_up or "none",
-            "Starts": self.num_starts,
+            "Starts": f"{self.num_starts}"
+            + ", or as many as they cost and find call for" * (self.warm_up == "nested Laplace"),
             "Stops": f"within {self.tolerance:.2g} nats, or after {self.max_steps:,} steps",
         }
         if self.sweep.plates:

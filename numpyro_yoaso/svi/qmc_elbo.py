@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from numpyro.infer import ELBO, Trace_ELBO
 
 from numpyro_yoaso.core import chunks, keys
+from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.core.options import check_choice, check_count
 
 
@@ -34,9 +35,9 @@ class QMC_ELBO(ELBO):
     def loss_with_mutable_state(
         self,
         rng_key: jax.Array,
-        param_map: dict[str, Any],
-        model: Callable[..., Any],
-        guide: Callable[..., Any],
+        param_map: Params,
+        model: Callable,
+        guide: Callable,
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from numpyro.primitives import CondIndepStackFrame
 from numpyro.util import check_model_guide_match
 
 from numpyro_yoaso.core import chunks
+from numpyro_yoaso.core.compat import Message
 from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.core.options import check_count, check_flags
 from numpyro_yoaso.density.dependence import Rows, follow_rows
 from numpyro_yoaso.density.sites import (
@@ -25,7 +27,7 @@ from numpyro_yoaso.density.sites import (
     scaled,
 )
 
-Site = dict[str, Any]
+Site = Message
 Sites = dict[str, Site]
 Values = dict[str, jax.Array]
 Plates = set[CondIndepStackFrame]
@@ -35,7 +37,7 @@ _Particle = tuple[jax.Array, Values, Values, dict[str, Any]]
 class _hold_draws(handlers.Messenger):
     """Cuts the gradient's path through the draws of the scored sites."""
 
-    def __init__(self, fn: Callable[..., Any], is_scored: Callable[[Site], bool]) -> None:
+    def __init__(self, fn: Callable, is_scored: Callable[[Site], bool]) -> None:
         super().__init__(fn)
         self.is_scored = is_scored
 
@@ -147,9 +149,9 @@ class Score_ELBO(ELBO):
     def loss_with_mutable_state(
         self,
         rng_key: jax.Array,
-        param_map: dict[str, Any],
-        model: Callable[..., Any],
-        guide: Callable[..., Any],
+        param_map: Params,
+        model: Callable,
+        guide: Callable,
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:
@@ -228,5 +230,5 @@ class Score_ELBO(ELBO):
         return terms
 
 
-def _mutable_values(trace: Sites) -> dict[str, Any]:
+def _mutable_values(trace: Sites) -> Params:
     return {name: site["value"] for name, site in trace.items() if site["type"] == "mutable"}

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.keys import SEQUENCES
+from numpyro_yoaso.core.layout import Kwargs
 from numpyro_yoaso.svi import acceptance, shrinkage
 
 
@@ -30,15 +31,15 @@ class Settings:
     curvature: bool = True
 
     @classmethod
-    def take_from(cls, keywords: dict[str, Any], **preset: Any) -> "Settings":
+    def take_from(cls, keywords: Kwargs, **preset: Any) -> "Settings":
         """Remove the options from `keywords`, which leaves the model's static arguments."""
         given = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
         return cls(tuple(given), **(preset | given))
 
     def check(
         self,
-        model: Callable[..., Any],
-        static_kwargs: dict[str, Any],
+        model: Callable,
+        static_kwargs: Kwargs,
         owner: str,
         has_optimizer: bool,
     ) -> None:

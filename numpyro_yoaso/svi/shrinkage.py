@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from numpyro_yoaso.core.layout import full
 from numpyro_yoaso.svi.objective import Evaluation
 
 FORMS = ("unbiased", "published", None)
@@ -38,8 +39,8 @@ class Shrinkage:
     memory: int  # in steps
 
     def init(self, x: jax.Array) -> Moments | None:
-        zeros = jnp.zeros_like(x)
-        return Moments(zeros, zeros, zeros, jnp.zeros((), x.dtype)) if self.form else None
+        zeros = full(x.shape, 0, x.dtype)
+        return Moments(zeros, zeros, zeros, full((), 0, x.dtype)) if self.form else None
 
     def factor(self, moments: Moments | None, here: Evaluation) -> jax.Array:
         if moments is None or not here.grad.size:

@@ -1,66 +1,124 @@
-"""Several starts, of which the best on fresh draws is kept."""
+"""The search for modes, for any guide: each start is warmed up, and scored on fresh draws."""
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from numpyro_yoaso.core.keys import words_of
+from numpyro_yoaso.core.layout import Params
+from numpyro_yoaso.guides.stock import Marginals
+from numpyro_yoaso.laplace.search import RIVAL_NATS, search
+from numpyro_yoaso.laplace.starts import Starts, from_priors
+from numpyro_yoaso.svi.convergence import Goal
 from numpyro_yoaso.svi.loop import NoProgress, Progress
-from numpyro_yoaso.svi.state import State
+from numpyro_yoaso.svi.parts import Parts
 from numpyro_yoaso.svi.step import Step
 from numpyro_yoaso.svi.stopping import Estimator
 from numpyro_yoaso.svi.warm_up import FRESH_DRAWS, warm_up
 
 _TRIAL_STEPS = 300
-# An optimum this near the best has a twentieth of its mass or more.
-RIVAL_NATS = 3.0
 
 
-def more_starts_needed(heights: list[float], hits: list[int]) -> bool:
-    """Whether the best optimum was found only once, while other starts ended elsewhere."""
-    return (
-        len(heights) > 1
-        and sum(n for h, n in zip(heights, hits, strict=True) if h > max(heights) - 1) < 2
-    )
+@dataclasses.dataclass
+class _End:
+    """Where a start led. A better start in the same basin takes its place."""
+
+    progress: Progress
+    mean: np.ndarray
+    sd: np.ndarray
+    log_mass: float
 
 
-def choose_start(
-    estimator: Estimator,
-    starts: Callable[[int, State], np.ndarray],
-    num_starts: int,
-    method: str | None,
-    max_steps: int,
-    patience: int | None,
-) -> list[np.ndarray]:
-    """Leave the loop at the best start, after its warm-up or some trial steps.
+class Climber:
+    """Climbs from each start, on an estimator whose loop is at a fresh state.
 
-    `starts` takes a start's number and the best state so far. Returns where other starts ended
-    that are nearly as good, and that a valley parts from the best.
+    `method` is the warm-up, if any. `frozen` has the entries that the user's optimizer never moves.
     """
-    loop, fixed = estimator.loop, estimator.fixed
-    needs_trial = num_starts > 1 and (method != "L-BFGS" or fixed.preconditioner.geometry.logits)
-    fresh, seed = loop.state, estimator.new_seed()
-    best, best_loss, ends = loop.progress, np.inf, []
-    for number in range(num_starts):
-        loop.announce(f"start {number + 1} of {num_starts}")
-        x = starts(number, best.state)
-        state = loop.call(Step.start_at, loop.step, x, fresh.mutable_state, fresh.rng_key)
-        if method:
-            state = warm_up(loop.call, method, fixed, loop.step.optimizer, state)
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        goal: Goal,
+        parts: Parts,
+        params: Callable[[np.ndarray], Params],
+        method: str | None,
+        frozen: np.ndarray,
+    ) -> None:
+        self.estimator, self.goal, self.parts, self.params = estimator, goal, parts, params
+        self.method, self.frozen, self.fresh = method, frozen, estimator.loop.state
+        self.geometry = estimator.fixed.preconditioner.geometry
+        self.x = np.asarray(self.fresh.average)
+        self.marginals = Marginals.of(parts.guide, params(self.x))
+        self.places = self.marginals.places(self.geometry.layout)
+        self.seed, self.number, self.needs_trial = estimator.new_seed(), 0, False
+
+    def choose_start(self, count: int, adapts: bool) -> tuple[str, ...]:
+        """Leave the loop at the best start. Returns the sites in which a rival differs."""
+        loop, packing, parts = self.estimator.loop, self.marginals.packing, self.parts
+        self.needs_trial = count > 1 and (self.method != "L-BFGS" or bool(self.geometry.logits))
+        place = functools.cache(lambda: from_priors(parts.call, parts.traced.density, packing))
+        starts = Starts(
+            parts.traced.description,
+            packing,
+            lambda noise: place()(noise) if packing.size else noise,
+            self.x[self.places],
+            words_of(self.fresh.rng_key),
+        )
+        # Only a mixture's starts are worth going on with.
+        is_spent = (lambda: False) if adapts and count > 1 and starts.mixture else None
+        found = search(starts, self._climb, count, is_spent, loop.announce)
+        assert found
+        loop.progress = found.best.progress
+        loop.bar.n = loop.progress.num_steps
+        return found.rivals
+
+    def _start_at(self, point: np.ndarray) -> np.ndarray:
+        """Later starts also redraw the locations without a scale, and move other free entries."""
+        self.number += 1
+        if self.number == 1:
+            return self.x
+        redrawn, free = map(
+            self.geometry.layout.entries, (self.geometry.locations, self.geometry.free)
+        )
+        # The second is near 0, where an exp is far from overflow.
+        noise = self.estimator.rng.uniform(-2, 2, self.x.shape) * (0.01 if self.number == 2 else 1)
+        moved = np.where(redrawn, noise, self.x + free * noise)
+        moved[self.places] = np.nan_to_num(point)
+        return np.where(self.frozen, self.x, moved).astype(self.x.dtype)
+
+    def _elbo(self, x: np.ndarray) -> float:
+        return np.nan_to_num(
+            -float(self.estimator.at(x, FRESH_DRAWS, seed=self.seed).loss),
+            nan=-np.inf,
+            neginf=-np.inf,
+        )
+
+    def _climb(self, point: np.ndarray, known: Sequence[_End]) -> _End:
+        loop, fresh = self.estimator.loop, self.fresh
+        state = loop.call(
+            Step.start_at, loop.step, self._start_at(point), fresh.mutable_state, fresh.rng_key
+        )
+        if self.method:
+            state = warm_up(
+                loop.call, self.method, self.estimator.fixed, loop.step.optimizer, state
+            )
         loop.progress = Progress(state)
-        if needs_trial:
+        if self.needs_trial:
             with contextlib.suppress(NoProgress):
-                loop.advance_to(min(_TRIAL_STEPS, max_steps), patience)
-        loss = float(estimator.at(loop.state.average, FRESH_DRAWS, seed=seed).loss)
-        ends.append((loss, np.asarray(loop.state.average)))
-        if number == 0 or loss < best_loss:
-            best, best_loss = loop.progress, loss
-        loop.progress = best
-    loop.bar.n = loop.progress.num_steps
-    x = np.asarray(loop.state.average)
-    return [
-        end
-        for loss, end in ends
-        if loss < best_loss + RIVAL_NATS
-        and estimator.at((end + x) / 2, FRESH_DRAWS, seed=seed).loss > loss + RIVAL_NATS
-    ]
+                loop.advance_to(min(_TRIAL_STEPS, self.goal.max_steps), self.goal.patience)
+        x = np.asarray(loop.state.average)
+        mean, sd = self.marginals.moments(self.params(x))
+        end = _End(loop.progress, mean.astype(float), sd, self._elbo(x))
+        for other in known:
+            floor = min(end.log_mass, other.log_mass) - RIVAL_NATS
+            is_close = abs(end.log_mass - other.log_mass) < RIVAL_NATS
+            if is_close and self._elbo((x + np.asarray(other.progress.state.average)) / 2) > floor:
+                vars(other).update(vars(end) if end.log_mass > other.log_mass else {})
+                end = other
+                break
+        # Ctrl-C keeps the best so far.
+        loop.progress = max([*known, end], key=lambda each: each.log_mass).progress
+        return end

@@ -4,8 +4,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from numpyro_yoaso.core.layout import MutableState
+
 if TYPE_CHECKING:  # These modules import this one.
+    from numpyro_yoaso.guides.mapping import MapFrame
     from numpyro_yoaso.svi.acceptance import AcceptanceState
+    from numpyro_yoaso.svi.assembly import ParamFrame
     from numpyro_yoaso.svi.averaging import Trend
     from numpyro_yoaso.svi.shrinkage import Moments
 
@@ -17,7 +21,7 @@ class State(NamedTuple):
     """
 
     optim_state: Any
-    mutable_state: Any
+    mutable_state: MutableState
     rng_key: jax.Array
     step: jax.Array
     point_seed: jax.Array  # scrambles the points that are walked across steps
@@ -28,4 +32,5 @@ class State(NamedTuple):
     acceptance: "AcceptanceState"
     trend: "Trend | None"
     shrinkage: "Moments | None"
-    transport: Any = None  # the map through which the parameters act, if a warm-up made one
+    # What turns `average` into `params`. A state carries its own, so a later fit cannot change it.
+    frame: "MapFrame | ParamFrame | None" = None

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.compat import full_precision
-from numpyro_yoaso.core.layout import select
+from numpyro_yoaso.core.layout import MutableState, full, select
 from numpyro_yoaso.core.results import Trace
 from numpyro_yoaso.svi.acceptance import Acceptance
 from numpyro_yoaso.svi.averaging import Trend
@@ -43,12 +44,12 @@ class Step:
     def is_paired(self) -> bool:
         return self.acceptance.rule == "paired"
 
-    def start_at(self, x: jax.Array, mutable_state: Any, rng_key: jax.Array) -> State:
+    def start_at(self, x: jax.Array, mutable_state: MutableState, rng_key: jax.Array) -> State:
         return self.init(self.optimizer.init(x), mutable_state, rng_key)
 
-    def init(self, optim_state: Any, mutable_state: Any, rng_key: jax.Array) -> State:
+    def init(self, optim_state: Any, mutable_state: MutableState, rng_key: jax.Array) -> State:
         x = self.optimizer.position(optim_state)
-        zero = jnp.zeros((), jnp.int32)
+        zero = full((), 0, np.int32)
         watches_trend = self.optimizer.may_travel and (self.average or self.is_paired)
         return State(
             optim_state=optim_state,
@@ -60,7 +61,7 @@ class Step:
             average=x,
             num_finite=zero,
             failures_in_a_row=zero,
-            acceptance=self.acceptance.init(jnp.zeros((), x.dtype)),
+            acceptance=self.acceptance.init(x.dtype),
             trend=Trend.at(x) if watches_trend else None,
             shrinkage=self.shrinkage.init(x),
         )
@@ -153,10 +154,8 @@ class Step:
         average, trend = select(
             finite, self._report(state, anchor_loss), (state.average, state.trend)
         )
-        loss, trace = (
-            jnp.where(finite, here.loss, jnp.nan),
-            Trace(accepted, chance, gain * rate, factor, ~finite),
-        )
+        loss = jnp.where(finite, here.loss, jnp.nan)
+        trace = Trace(accepted, chance, gain * rate, factor, ~finite)
         return state._replace(average=average, trend=trend), (loss, trace)
 
     def _report(self, state: State, loss: jax.Array) -> tuple[jax.Array, Trend | None]:
@@ -173,7 +172,7 @@ class Step:
         return iterate, None
 
 
-def _is_finite(tree: Any) -> jax.Array:
+def _is_finite(tree: object) -> jax.Array:
     floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
     return jnp.array([jnp.isfinite(leaf).all() for leaf in floats]).all()
 

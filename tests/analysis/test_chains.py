@@ -12,9 +12,17 @@ from pytest import approx
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.analysis import assessment
-from numpyro_yoaso.chains.hamiltonian import Chains
-from tests.analysis.cases import KEY, Y, fit_by_hand, location_guide, location_model
+from numpyro_yoaso.analysis import posterior
+from numpyro_yoaso.chains import rounds
+from tests.analysis.cases import (
+    KEY,
+    POSTERIOR_MEAN,
+    POSTERIOR_SD,
+    Y,
+    fit_by_hand,
+    location_guide,
+    location_model,
+)
 
 COVARIANCE = np.array([[1.0, 0.9], [0.9, 1.0]])
 
@@ -44,7 +52,7 @@ def test_chains_measure_a_stock_guides_error_and_remove_it(spoiled, monkeypatch,
     assert report.sites["rate"].mean_error < 0.15
     assert "chains" in capsys.readouterr().err
 
-    monkeypatch.setattr(Chains, "run", None)  # They have run already.
+    monkeypatch.setattr(posterior, "run_chains", None)  # They have run already.
     data = yo.to_arviz(*spoiled, refine=True, num_samples=4000)
     draws = data.posterior["x"].values.reshape(-1, 2)
     assert dict(data.sample_stats["diverging"].sizes) == {"chain": 16, "draw": 250}
@@ -63,17 +71,27 @@ def test_any_autoguide_with_a_density(name):
 
 
 @pytest.mark.parametrize(
-    ("make_guide", "reason"),
-    [
-        (autoguide.AutoDelta, "point estimate"),
-        (lambda _: location_guide, "hand-written"),
-        (autoguide.AutoDAIS, "no density"),
-    ],
+    "make_guide", [autoguide.AutoDelta, lambda _: location_guide, autoguide.AutoDAIS]
 )
-def test_what_cannot_be_refined_says_why(make_guide, reason):
+def test_the_chains_need_nothing_of_the_guide_but_a_start(make_guide):
     fit = fit_by_hand(location_model, make_guide(location_model), Y)
-    with pytest.raises(ValueError, match=f"cannot be refined.*{reason}"):
-        yo.to_arviz(*fit, Y, refine=True)
+    draws = yo.to_arviz(*fit, Y, refine=True).posterior["mu"].values
+    assert draws.mean() == approx(POSTERIOR_MEAN, abs=0.15 * POSTERIOR_SD)
+    assert draws.std() == approx(POSTERIOR_SD, rel=0.1)
+
+
+def test_what_cannot_be_refined_says_why():
+    def model():
+        sample(
+            "y", dist.Normal(sample("mu", dist.Normal()) + sample("n", dist.Poisson(2))), obs=1.0
+        )
+
+    def guide():
+        sample("mu", dist.Normal())
+        sample("n", dist.Poisson(2))
+
+    with pytest.raises(ValueError, match=r"cannot be refined.*summed out"):
+        yo.to_arviz(*fit_by_hand(model, guide, loss=yo.Score_ELBO()), refine=True)
 
 
 def test_chains_that_do_not_mix_say_where(monkeypatch):
@@ -82,7 +100,7 @@ def test_chains_that_do_not_mix_say_where(monkeypatch):
         halves = dist.Categorical(jnp.ones(2) / 2)
         sample("torn", dist.MixtureSameFamily(halves, dist.Normal(jnp.array([-1.0, 1]), 0.02)))
 
-    monkeypatch.setattr(assessment, "MOST_GRADIENTS", 50_000)
+    monkeypatch.setattr(rounds, "MOST_GRADIENTS", 50_000)
     fit = fit_by_hand(model, autoguide.AutoNormal(model), params={"torn_auto_loc": 0.0})
     report = yo.diagnose(*fit, refine=True)
     assert (report.ok, report.sites["torn"].verdict) == (False, "poor")
@@ -110,7 +128,7 @@ def test_the_default_guide_after_a_few_updates(monkeypatch):
     assert means["mu"] == approx(np.average(grid[:, 0], weights=weights), abs=0.05)
     assert means["z"].values == approx(np.average(on / (on + off), 0, weights), abs=0.06)
 
-    monkeypatch.setattr(assessment, "MOST_WORK", 1000)
+    monkeypatch.setattr(posterior, "MOST_TIME", 1000)
     report = yo.diagnose(kernel, state, x, rng_key=jax.random.key(1))
     assert not report.ok
     assert "times the budget" in report.no_chains

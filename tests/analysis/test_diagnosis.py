@@ -10,8 +10,7 @@ from scipy import stats
 
 from numpyro_yoaso.analysis import diagnose
 from numpyro_yoaso.analysis.fitted import restore
-from numpyro_yoaso.analysis.importance import WeightedDraws, estimate_khat
-from numpyro_yoaso.analysis.roles import find_roles
+from numpyro_yoaso.analysis.importance import estimate_khat, estimate_log_evidence
 from numpyro_yoaso.core.chunks import VALUES_IN_A_CHUNK
 from tests.analysis.cases import (
     KEY,
@@ -170,5 +169,11 @@ def test_a_million_rows_are_weighed_precisely_and_a_few_draws_at_a_time():
     assert report.elbo == pytest.approx(at_mean - stats.norm(0, sd).logpdf(0), abs=0.1)
     assert report.elbo_se * report.num_draws**0.5 < 0.02
 
-    fitted = restore(*fit, (y,), {})
-    assert WeightedDraws(fitted, find_roles(fitted), KEY).program.size * len(y) <= VALUES_IN_A_CHUNK
+    weights, _ = next(restore(*fit, (y,), {}).draws.weigh(KEY, np.arange(100)))
+    assert len(weights) * len(y) <= VALUES_IN_A_CHUNK
+
+
+def test_an_infinite_weight_is_not_taken_for_none():
+    log_weights = np.append(np.random.default_rng(0).normal(0, 0.1, 1000), np.inf)
+    assert estimate_khat(log_weights, np.random.default_rng(0)) == np.inf
+    assert estimate_log_evidence(log_weights)[0] == np.inf

@@ -93,9 +93,10 @@ def chain_model(y, history=1):
     scan(step, jnp.zeros(2, int), y, history=history)
 
 
-def test_a_hidden_markov_chain_in_a_scan():
+@pytest.mark.parametrize("history", [1, 2])
+def test_a_hidden_markov_chain_in_a_scan(history):
     y = Y[:8].reshape(4, 2) - 0.7
-    data = to_arviz(*fit(chain_model, y), y, num_samples=2000)
+    data = to_arviz(*fit(chain_model, y, history), y, history, num_samples=2000)
     log_prior = np.log(MOVES[np.pad(PATHS, ((0, 0), (1, 0)))[:, :-1], PATHS]).sum(1)
     log_p = stats.norm.logpdf(1.5)
     for series in range(2):
@@ -106,9 +107,3 @@ def test_a_hidden_markov_chain_in_a_scan():
         assert_allclose(draws(data, "y", "log_likelihood").mean(0)[:, series], left_out, atol=1e-3)
         log_p += logsumexp(log_joint)
     assert draws(data, "log_p", "sample_stats").mean() == pytest.approx(log_p, abs=1e-3)
-
-
-def test_a_chain_of_higher_order_is_refused():
-    y = Y.reshape(6, 2)
-    with pytest.raises(NotImplementedError, match="history=1"):
-        to_arviz(*fit(chain_model, y, 2), y, 2)

@@ -33,7 +33,9 @@ def test_discrete_sites_that_the_default_guide_enumerates_are_marginalized():
             z = numpyro.sample("z", dist.Categorical(jnp.array([0.3, 0.7])))
             numpyro.sample("y", dist.Normal(mu[z]), obs=numpyro.subsample(y, 0))
 
-    data = yo.to_arviz(*fit_by_hand(model, yo.AutoMixed(model), y=Y), num_samples=2000)
+    data = yo.to_arviz(
+        *fit_by_hand(model, yo.AutoMixed(model), y=Y), num_samples=2000, refine=False
+    )
     joint = stats.norm(draws(data, "mu")[:, None]).pdf(Y[:, None]) * [0.3, 0.7]
     assert_allclose(draws(data, "y", "log_likelihood"), np.log(joint.sum(-1)), rtol=1e-4)
     responsibility = joint[..., 1] / joint.sum(-1)

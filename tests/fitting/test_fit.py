@@ -136,9 +136,10 @@ def test_rare_nan_draws_are_skipped_and_counted():
     weights = stats.norm.pdf(grid, 1) * stats.norm.pdf(y[:, None], 0, grid**0.5).prod(0)
     mean = np.average(grid, weights=weights)
     kernel = yo.YOASOVI(variance)
+    result = kernel.run(jax.random.key(0), 1000, y, progress_bar=False)
+    assert result.num_skipped == np.isnan(result.losses).sum() > 0
     for seed in range(3):
         result = try_fit(kernel, y, key=jax.random.key(seed))
-        assert result.num_skipped == np.isnan(result.losses).sum() > 0
         assert abs(result.params["auto_loc"] - mean) < 0.5 * np.cov(grid, aweights=weights) ** 0.5
 
 

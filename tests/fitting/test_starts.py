@@ -6,10 +6,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.guides.components import Components, Marginal, disputed_sites
 from tests.fitting.cases import draws_of, fit
 
 CLUSTERS = np.random.default_rng(0).normal([[200], [230], [270]], 3, (3, 60))
@@ -59,8 +59,19 @@ def test_a_large_start_is_scaled_down_only_if_it_is_far_too_wide(prior_sd, facto
 
 
 def test_a_relabelled_transition_matrix_is_no_rival():
-    rows = dist.constraints.independent(dist.constraints.simplex, 1)
-    site = Marginal("A", rows, "loc", "scale", np.arange(6).reshape(3, 2))
-    best, other = ({"loc": np.arange(6.0) * k, "scale": np.full(6, 0.01)} for k in (1, 2))
-    assert disputed_sites([site], best, [other], None) == ("A",)
-    assert not disputed_sites([site], best, [other], Components(None, [site], [3], 100))
+    def hidden_markov(y):
+        moves = numpyro.sample("moves", dist.Dirichlet(jnp.ones((2, 2))).to_event())
+        mu = numpyro.sample("mu", dist.Normal(0, 3).expand([2]).to_event())
+
+        def step(previous, value):
+            z = numpyro.sample("z", dist.Categorical(moves[previous]))
+            numpyro.sample("y", dist.Normal(mu[z], 0.5), obs=value)
+            return z, None
+
+        scan(step, 0, y)
+
+    y = np.random.default_rng(0).normal(np.where(np.arange(200) % 20 < 17, -2, 2), 0.5)
+    kernel = yo.YOASOVI(hidden_markov)
+    result = fit(kernel, y, num_starts=6)
+    assert not result.rivals
+    assert np.sort(draws_of(kernel, result)["mu"].mean(0)) == pytest.approx([-2, 2], abs=0.2)

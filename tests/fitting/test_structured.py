@@ -20,7 +20,7 @@ from pytest import approx
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.laplace import precision
+from numpyro_yoaso.laplace import form
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit
 
@@ -151,8 +151,8 @@ def test_crossed_effects_that_cost_too_much_keep_their_level_right(monkeypatch):
         u, v = (sample(name, dist.Normal(0, scale).expand([260]).to_event()) for name in "uv")
         sample("y", dist.Normal(a + u[first] + v[second]), obs=y)
 
-    monkeypatch.setattr(precision, "_ENTRIES", 0)
-    monkeypatch.setattr(precision, "_ENTRIES_A_LATENT", 3)
+    monkeypatch.setattr(form, "_ENTRIES", 0)
+    monkeypatch.setattr(form, "_ENTRIES_A_LATENT", 3)
     first, second = RNG.integers(260, size=(2, 1200))
     y = 2 + RNG.normal(0, 0.4, 260)[first] + RNG.normal(0, 0.4, 260)[second] + RNG.normal(size=1200)
     kernel = yo.YOASOVI(model)
@@ -224,7 +224,7 @@ def test_a_first_call_compiles_little_and_a_second_nothing(compilations):
 
     jax.clear_caches()
     kernel = yo.YOASOVI(regression)
-    for most in 25, 0:
+    for most in 8, 0:
         compilations.clear()
         X = RNG.normal(size=(100, 3))
         y = X @ [1, 2, 3] + RNG.normal(size=100)

@@ -11,32 +11,10 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.analysis import assessment
-from numpyro_yoaso.core.staging import Compiler
-from numpyro_yoaso.laplace import probe as density
+from numpyro_yoaso.analysis import importance
 from numpyro_yoaso.svi import plan
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit, try_fit
-
-
-@pytest.mark.parametrize("rows", [50, 200_000])
-def test_a_probes_products_are_the_hessians(rows):
-    rng = np.random.default_rng(0)
-    X, points, directions = (rng.normal(size=(n, 4)) / 2 for n in (rows, 3, 7))
-    points[:, 0] = 0.3
-
-    def log_density(h, x):
-        return [-jnp.exp(h[0] + X[:, 1:] @ x)]
-
-    probe = density.Probe(Compiler(), log_density, np.array([0]), 4)
-    rates = np.exp(0.3 + points[:, 1:] @ X[:, 1:].T)
-    hessian = (X[:, 1:].T * rates.mean(0)) @ X[:, 1:]
-    products = probe.curvature(points, directions)[:, 1:]
-    assert products == approx(directions[:, 1:] @ hessian, rel=1e-3, abs=1e-5 * rows)
-    for singly in False, True:
-        densities, grads = probe(points, singly)
-        assert densities == approx(-rates.sum(1), rel=1e-5)
-        assert grads[:, 1:] == approx(-rates @ X[:, 1:], rel=1e-3, abs=1e-5 * rows)
 
 
 def logistic(X, y, batch):
@@ -49,7 +27,7 @@ def logistic(X, y, batch):
 @pytest.mark.parametrize("batch", [None, 100])
 def test_a_tall_regression_takes_a_few_newton_steps(batch, monkeypatch):
     monkeypatch.setattr(plan, "FEW_VALUES", 1000)
-    monkeypatch.setattr(assessment, "_WEIGHING_WORK", 1)
+    monkeypatch.setattr(importance, "_TIME_TO_WEIGH", 1)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(40_000, 5)) + rng.normal(size=(40_000, 1))
     y = rng.logistic(size=len(X)) < X @ rng.normal(0, 0.3, 5)
@@ -60,7 +38,7 @@ def test_a_tall_regression_takes_a_few_newton_steps(batch, monkeypatch):
         mode += covariance @ (X.T @ (y - p) - mode)
 
     kernel = yo.YOASOVI(logistic)
-    result = fit(kernel, X, y, batch)
+    result = fit(kernel, X, y, batch, num_starts=1)
     whitener = np.linalg.cholesky(np.linalg.inv(covariance))
     errors = (draws_of(kernel, result)["beta"] - mode) @ whitener
     assert errors.mean(0) == approx(0, abs=0.06)

@@ -14,8 +14,8 @@ from numpyro.optim import Adam
 from scipy import special, stats
 
 import numpyro_yoaso as yo
-from numpyro_yoaso.density import enumeration as structure
-from numpyro_yoaso.guides import discrete
+from numpyro_yoaso.density import groups
+from numpyro_yoaso.guides import mean_field
 from tests.cases import KEY, assert_posterior
 
 pytestmark = pytest.mark.filterwarnings("error::numpyro_yoaso.ConvergenceWarning")
@@ -127,10 +127,8 @@ def test_few_combinations_are_summed_exactly(model):
     ("model", "flips"), [(interacting_in_a_plate, 512), (spike_and_slab, 4), (chain, 512)]
 )
 def test_the_fallback_reaches_the_best_mean_field(model, flips, monkeypatch):
-    monkeypatch.setattr(
-        structure, "_is_affordable", lambda group, _: group.num_rows > 1 and not group.is_chain
-    )
-    monkeypatch.setattr(discrete, "MAX_FLIPS", flips)
+    monkeypatch.setattr(groups, "_with_order", lambda group, _: group)
+    monkeypatch.setattr(mean_field, "MAX_FLIPS", flips)
     values, log_joint = map(np.asarray, enumerate_z(model))
 
     def elbo(p):

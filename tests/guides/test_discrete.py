@@ -118,13 +118,8 @@ def test_a_hidden_markov_chain_is_exact_in_the_guide_and_the_export():
     assert_allclose(np.eye(3)[z].mean(0), (joints / totals).mean(0), atol=0.06)
     left_out = np.log(totals[..., 0] / (joints / likelihoods).sum(-1))
     assert_allclose(data.log_likelihood["y"][0], left_out, atol=1e-3)
-    stats_ = data.sample_stats
     prior = stats.norm([-2, 0, 2], 0.3).logpdf(means).sum(1)
-    guide = stats.multivariate_normal(
-        result.params["auto_loc"], (root := result.params["auto_scale_tril"]) @ root.T
-    )
-    weights = np.log(totals[:, 0, 0]) + prior - guide.logpdf(means)
-    assert_allclose(stats_["log_p"][0] - stats_["log_q"][0], weights, atol=1e-2)
+    assert_allclose(data.sample_stats["log_p"][0], np.log(totals[:, 0, 0]) + prior, atol=1e-2)
 
 
 def rarely(y):

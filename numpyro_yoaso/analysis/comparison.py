@@ -1,13 +1,31 @@
 """A guide's error in each site, against weighted or corrected draws."""
 
 import dataclasses
+import enum
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 # In posterior sds, and as a factor on the sd. Draws are used as they are within the first pair.
 GOOD_ERRORS, TOLERABLE_ERRORS = (0.1, 1.1), (0.25, 1.25)
+
+
+class Verdict(enum.StrEnum):
+    """On some draws, from the best to the worst. Each equals its own name in lower case."""
+
+    GOOD = "good"
+    CORRECTED = "corrected"
+    ROUGH = "rough"
+    POOR = "poor"
+
+    @classmethod
+    def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+        return max(verdicts, key=[*cls].index)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +46,7 @@ class SiteReport:
         rhat: Their highest R-hat.
     """
 
-    verdict: str
+    verdict: Verdict
     mean_error: float = math.nan
     mean_error_se: float = math.nan
     sd_ratio: float = math.nan
@@ -61,8 +79,12 @@ class Comparison(NamedTuple):
         error, se = _root_mean_square(shifts, noise)
         spread, log_se = _root_mean_square(logs, noise / 2)
         ratio = float(np.exp(math.copysign(spread, logs.sum())))
-        found = SiteReport("rough", error, se, ratio, ratio * log_se)
-        return dataclasses.replace(found, verdict="good") if found.is_within(GOOD_ERRORS) else found
+        found = SiteReport(Verdict.ROUGH, error, se, ratio, ratio * log_se)
+        return (
+            dataclasses.replace(found, verdict=Verdict.GOOD)
+            if found.is_within(GOOD_ERRORS)
+            else found
+        )
 
 
 def _root_mean_square(errors: np.ndarray, noise: float) -> tuple[float, float]:

@@ -1,0 +1,40 @@
+"""The posterior through a map that makes it nearly a standard normal, for steps and for chains."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_yoaso.density.gradients import Gradients
+from numpyro_yoaso.laplace.pullback import HostMap
+
+
+class Point(NamedTuple):
+    """Positions, a row for each lane, with what the target says of them."""
+
+    position: np.ndarray
+    latents: np.ndarray
+    energy: np.ndarray
+    grad: np.ndarray  # of the log density
+
+    def lanes(self, chosen: np.ndarray) -> "Point":
+        return Point(*(array[chosen] for array in self))
+
+
+class Target(NamedTuple):
+    """Without a map, positions are the latents themselves."""
+
+    gradients: Gradients
+    map: HostMap | None
+
+    @property
+    def cost(self) -> float:
+        """About how many nanoseconds a gradient takes."""
+        return self.gradients.cost + (self.map.cost if self.map else 0)
+
+    def __call__(self, position: np.ndarray) -> Point:
+        if self.map is None:
+            densities, grads = self.gradients(position)
+            return Point(position, position, -densities, grads)
+        done = self.map(position)
+        densities, grads = self.gradients(done.latents)
+        return Point(position, done.latents, -densities - done.volume, self.map.pull(done, grads))
