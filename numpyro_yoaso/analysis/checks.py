@@ -50,7 +50,7 @@ def takes_a_fit(function: Function) -> Function:
 def as_key(rng_key: jax.Array | None) -> jax.Array:
     """Either kind of JAX key. None gives a fixed one."""
     if rng_key is None:
-        return np.zeros(2, np.uint32)
+        return jax.device_put(np.zeros(2, np.uint32))
     if not (is_key(rng_key) and np.ndim(words_of(rng_key)) == 1):
         raise TypeError(f"rng_key must be one JAX key, as from jax.random.key, not {rng_key!r}.")
     return rng_key

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,12 @@ from numpyro_yoaso.density.gradients import LANES, Gradients
 from numpyro_yoaso.density.structure import Structure, find_structure
 from numpyro_yoaso.laplace import roles
 from numpyro_yoaso.laplace.conditional import Conditionals, most_for_stein
-from numpyro_yoaso.laplace.coordinates import Coordinates, tame
+from numpyro_yoaso.laplace.coordinates import Coordinates, Guess, tame
 from numpyro_yoaso.laplace.form import Form
 from numpyro_yoaso.laplace.modes import Climber, Mode
 from numpyro_yoaso.laplace.pattern import Pattern, find_pattern, in_small_sites, unit_vectors
 from numpyro_yoaso.laplace.search import search
-from numpyro_yoaso.laplace.slices import Slices
+from numpyro_yoaso.laplace.slices import Slice, Slices
 from numpyro_yoaso.laplace.starts import Starts
 from numpyro_yoaso.laplace.tabulation import tabulate
 from numpyro_yoaso.laplace.transport import Transport
@@ -139,7 +139,9 @@ class Builder:
         if self._structure.multipliers & {[*packing.shapes][site] for site in form.cut}:
             raise NoMap("large crossed sites multiply each other")
         own = dataclasses.replace(own, rest=own.rest[form.order])
-        inner = Conditionals(own, form, LANES, self.starts.seed[-1])
+        # Only the hyperparameters' gradient needs many draws where the density is nearly Gaussian.
+        num_draws = LANES if len(own.given) else self.gradients.lanes
+        inner = Conditionals(own, form, num_draws, self.starts.seed[-1])
         slices = Slices(inner, len(packing.positions(chosen.owners)))
         climber = Climber(slices, len(packing.positions(self.density.parameters)))
         return _Design(climber, chosen, left_out)
@@ -159,13 +161,20 @@ class Builder:
             if (tamed := tame(self.gradients, self.starts(0) + nudge)) is None:
                 raise NoMap("the density is not finite at the start")
             self.announce("finding the sparsity")
+            first = tame(self.gradients, self.starts(0)) or tamed
             if not in_small_sites(self._site).all():
                 # Far from the mode, rounding in large gradients would hide the weaker entries.
                 held = self._coordinates(
                     roles.candidates(self.density.description, self._structure)
                 )
                 tamed = tame(self.gradients, held.approach(*tamed, _APPROACH)) or tamed
-            design = self._piloted(*tamed)
+                first = tamed
+            design, pilot = self._piloted(self._design(*tamed), tamed, first)
+            pilots = [pilot] if pilot else []
+
+            def climb(point: np.ndarray, known: Sequence[Mode]) -> Mode | None:
+                climber = design.climber
+                return climber.resume(pilots.pop()) if pilots else climber(point, known)
 
             def is_spent() -> bool:
                 return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
@@ -173,7 +182,7 @@ class Builder:
             adapts = None if num_starts else is_spent
             found = search(
                 self.starts,
-                design.climber.__call__,
+                climb,
                 num_starts or NUM_STARTS,
                 adapts,
                 self.announce,
@@ -187,17 +196,19 @@ class Builder:
             self.announce("tracing the hyperparameters")
             return self._built(design, mode, num_joint, found.rivals)
 
-    def _piloted(self, point: np.ndarray, sds: np.ndarray) -> _Design:
-        """With enough draws. And with no hyperparameters, if no Gaussian settles given them."""
-        design = self._design(point, sds)
-        at = design.climber.slices.start(point, sds, _PILOT)
+    def _piloted(self, design: _Design, near: Guess, first: Guess) -> tuple[_Design, Slice | None]:
+        """With enough draws, and the fit so far from the first start.
+
+        If no Gaussian settles given the hyperparameters, a design without them is made at `near`.
+        """
+        at = design.climber.slices.start(*first, _PILOT)
         climber = design.climber.calibrated(at)
         if len(at.hyper) and not (inner := climber.slices.inner).form.num_sparse:
-            gaussian = climber.slices.fit(at.hyper, at, 2 * _PILOT).sides[0]
+            gaussian = (at := climber.slices.fit(at.hyper, at, 2 * _PILOT)).sides[0]
             if gaussian.shortfall > _UNSETTLED if inner.uses_stein else gaussian.is_wild:
-                design = self._design(point, sds, is_nested=False)
-                climber = design.climber.calibrated(at)
-        return design._replace(climber=climber)
+                design = self._design(*near, is_nested=False)
+                return design._replace(climber=design.climber.calibrated(at)), None
+        return design._replace(climber=climber), at
 
     def _with_all_entries(self, design: _Design, mode: Mode) -> tuple[_Design, Mode]:
         """Entries of the Hessian can vanish at the start, as high powers of a coefficient do."""

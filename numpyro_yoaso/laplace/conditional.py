@@ -163,7 +163,9 @@ class Conditionals:
         now, rate = self._narrowed(self.evaluate(hyper, mean, spread)), 1.0
         for _ in range(iterations if self.size and np.isfinite(now.elbo) else 0):
             before, (now, rate) = now, self._improve(now, rate)
-            is_exact = now.misfit < _EXACT and now.shortfall < 1e-2
+            # With entries cut, a misfit stays. But one whole step fits a quadratic density.
+            is_whole = self.form.cut and rate == 1 and now.roughness < _EXACT
+            is_exact = (is_whole or now.misfit < _EXACT) and now.shortfall < 1e-2
             is_slow = max(now.elbo - before.elbo, 10 * now.shortfall) < _SMALL_GAIN
             if now is before or is_exact or is_slow:
                 break

@@ -10,6 +10,7 @@ from numpyro_yoaso.density.gradients import Gradients
 
 _NUDGE = 0.3  # of a direction, for a difference of gradients
 _WILD_GRADIENT = 1e13
+Guess = tuple[np.ndarray, np.ndarray]  # a point, and its sds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Coordinates:
         return self.join(given, (first + unit * found.x)[None])[0]
 
 
-def tame(gradients: Gradients, point: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def tame(gradients: Gradients, point: np.ndarray) -> Guess | None:
     """`point`, scaled toward zero while the density overflows, and a first guess at sds."""
     found, point = None, np.nan_to_num(point, posinf=0, neginf=0)
     for powers in np.split(np.arange(12.0), 3):

@@ -59,7 +59,7 @@ class Form:
         is_within = (
             (site[rows] == site[columns]) & ~pattern.is_dense[rows] & ~pattern.is_dense[columns]
         )
-        for is_kept, is_probed in (is_within, pattern.is_dense), (False, ~is_border):
+        for is_kept, is_probed in (is_within, pattern.is_tangled), (False, ~is_border):
             own = is_kept | (rows == columns)
             graph = sp.csr_array((own[own], (rows[own], columns[own])), pattern.graph.shape)
             kinds = _PROBES * site + is_probed * (np.arange(size) % _PROBES)

@@ -38,7 +38,13 @@ class Climber(NamedTuple):
         """The mode that `point` leads to, which may be a `known` one. None if it is not finite."""
         if (tamed := tame(self.slices.coordinates.gradients, point)) is None:
             return None
-        at = self.slices.start(*tamed, _FIRST_ITERATIONS)
+        return self._from(self.slices.start(*tamed, _FIRST_ITERATIONS), known)
+
+    def resume(self, at: Slice) -> Mode | None:
+        """The same, from a fit that was begun."""
+        return self._from(self.slices.fit(at.hyper, at, _FIRST_ITERATIONS), ())
+
+    def _from(self, at: Slice, known: Sequence[Mode]) -> Mode | None:
         if not np.isfinite(at.elbo):
             return None
         # A log scale's curvature is about as large as its gradient, when it is far off.

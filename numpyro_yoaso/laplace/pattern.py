@@ -36,11 +36,13 @@ class Pattern(NamedTuple):
 
     Attributes:
         graph: The entries, apart from those of the constraints and those among the dense.
-        is_dense: Which latents all touch each other.
+        is_dense: Which latents are taken to all touch each other.
+        is_tangled: Those of them that touch others of their own site.
     """
 
     graph: sp.csr_array
     is_dense: np.ndarray
+    is_tangled: np.ndarray
     constraints: tuple[Constraint, ...] = ()
 
     def among(self, latents: np.ndarray) -> "Pattern":
@@ -50,7 +52,7 @@ class Pattern(NamedTuple):
         constraints = tuple(Constraint(c.vector[latents], number[c.column]) for c in kept)
         graph = self.graph[latents][:, latents].tocsr()
         graph.sort_indices()
-        return Pattern(graph, self.is_dense[latents], constraints)
+        return Pattern(graph, self.is_dense[latents], self.is_tangled[latents], constraints)
 
 
 def graph_of(rows: np.ndarray, columns: np.ndarray, size: int) -> sp.csr_array:
@@ -75,7 +77,7 @@ def find_pattern(product: Product, site: np.ndarray, sds: np.ndarray) -> Pattern
     """`site` numbers each latent's site, and `sds` says how far each can safely be nudged."""
     size, rng, every = len(site), np.random.default_rng(0), np.arange(len(site))
     if not size:
-        return Pattern(graph_of(every, every, 0), every > 0)
+        return Pattern(graph_of(every, every, 0), every > 0, every > 0)
     is_small, is_dense = in_small_sites(site), np.zeros(size, bool)
     floor = _NOISE * np.abs(product(sds * rng.choice([-1.0, 1], (3, size)))).max(0)
     large = np.unique(site[~is_small])
@@ -92,7 +94,7 @@ def find_pattern(product: Product, site: np.ndarray, sds: np.ndarray) -> Pattern
 
     sample = every[is_small][:: -(-is_small.sum() // _SAMPLE) or 1]
     if is_small.all() and touches(unit_vectors(sample, size)).mean() > 0.9:
-        return Pattern(graph_of(every[:0], every[:0], size), ~is_dense)
+        return Pattern(graph_of(every[:0], every[:0], size), ~is_dense, ~is_dense)
 
     entries, among = [_columns(touches, every[is_small], size)], every[~is_small]
     if len(among) and not constraints and _is_diagonal(touches, among, size, rng):
@@ -106,7 +108,10 @@ def find_pattern(product: Product, site: np.ndarray, sds: np.ndarray) -> Pattern
         among = hubs
     entries.append(_columns(touches, among, size))
     rows, columns = map(np.concatenate, zip(*entries, strict=True))
-    return Pattern(graph_of(rows, columns, size), is_dense, constraints)
+    is_tangled = is_dense.copy()
+    for own in (every[site == s] for s in np.unique(site[is_dense])):
+        is_tangled[own] &= not _is_diagonal(touches, own, size, rng)
+    return Pattern(graph_of(rows, columns, size), is_dense, is_tangled, constraints)
 
 
 def _is_diagonal(touches: Product, among: np.ndarray, size: int, rng: np.random.Generator) -> bool:

@@ -66,7 +66,8 @@ def search(
             break
         announce(f"start {number + 1}")
         point = None
-        if mixture and modes and number > 1 and (turn < turns or number % 2):
+        is_time = number > 1 or (is_spent and is_spent())
+        if mixture and modes and is_time and (turn < turns or number % 2):
             best = max(modes, key=lambda mode: mode.log_mass)
             point, turn = starts.split(best.mean, best.sd, turn), turn + 1
         if point is None:
