@@ -18,7 +18,7 @@ from numpyro_yoaso.density.joint import Joint
 
 # Points that are worked at once. On tall data that turns matrix-vector products into matrix ones.
 LANES = 16
-_LEAST_LANES, _CACHED_VALUES = 4, 2**19  # Larger arrays are bound by the speed of memory.
+_CACHED_VALUES = 2**19  # Larger arrays are bound by the speed of memory.
 _A_CALL = 80_000  # nanoseconds that the host spends on a batch
 
 
@@ -79,7 +79,7 @@ class Gradients:
         program, width, self.lanes = flat.joint.density.program, flat.joint.width, LANES
         # A design matrix takes longer to read than any of the arrays that come from it.
         if max(map(np.size, program.constants), default=0) <= 8 * width:
-            self.lanes = 2 ** int(np.log2(np.clip(_CACHED_VALUES / width, _LEAST_LANES, LANES)))
+            self.lanes = 2 ** int(np.log2(np.clip(_CACHED_VALUES / width, 1, LANES)))
         self.size, self.count, self.largest = flat.packing.size, 0, width * self.lanes
         self.cost = 3 * flat.joint.cost(self.lanes) + _A_CALL / self.lanes
         points = floats(self.lanes, self.size)

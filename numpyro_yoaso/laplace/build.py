@@ -30,7 +30,8 @@ NUM_STARTS = 5
 _BUDGET_FOR_STARTS = 3e8
 # Past both, the chains do without hyperparameters in less time than those would take.
 _MOST_TIME, _MOST_GRADIENTS = 4e9, 1e5
-_APPROACH, _PILOT = 30, 6  # iterations
+_PILOT = 6  # iterations
+_FEWEST_DRAWS = 4
 _UNSETTLED = 0.5  # nats
 _UNBOUNDED = 1e15  # an sd
 
@@ -140,7 +141,7 @@ class Builder:
             raise NoMap("large crossed sites multiply each other")
         own = dataclasses.replace(own, rest=own.rest[form.order])
         # Only the hyperparameters' gradient needs many draws where the density is nearly Gaussian.
-        num_draws = LANES if len(own.given) else self.gradients.lanes
+        num_draws = LANES if len(own.given) else max(self.gradients.lanes, _FEWEST_DRAWS)
         inner = Conditionals(own, form, num_draws, self.starts.seed[-1])
         slices = Slices(inner, len(packing.positions(chosen.owners)))
         climber = Climber(slices, len(packing.positions(self.density.parameters)))
@@ -167,7 +168,7 @@ class Builder:
                 held = self._coordinates(
                     roles.candidates(self.density.description, self._structure)
                 )
-                tamed = tame(self.gradients, held.approach(*tamed, _APPROACH)) or tamed
+                tamed = tame(self.gradients, held.approach(*tamed)) or tamed
                 first = tamed
             design, pilot = self._piloted(self._design(*tamed), tamed, first)
             pilots = [pilot] if pilot else []

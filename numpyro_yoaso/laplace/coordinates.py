@@ -10,6 +10,7 @@ from numpyro_yoaso.density.gradients import Gradients
 
 _NUDGE = 0.3  # of a direction, for a difference of gradients
 _WILD_GRADIENT = 1e13
+_APPROACH = 30  # iterations
 Guess = tuple[np.ndarray, np.ndarray]  # a point, and its sds
 
 
@@ -76,7 +77,7 @@ class Coordinates:
             changes = changes[is_finite]
         return changes.mean(0)
 
-    def approach(self, point: np.ndarray, sds: np.ndarray, iterations: int) -> np.ndarray:
+    def approach(self, point: np.ndarray, sds: np.ndarray) -> np.ndarray:
         """`point` with the rest moved uphill by L-BFGS, which needs no Hessian."""
         given, first, unit = point[self.given], self.totals(point), sds[self.rest]
 
@@ -87,7 +88,7 @@ class Coordinates:
 
         # SciPy's line search backs away from a high wall, but gives up at an infinite one.
         wall = 1 + 2 * abs(self.gradients(point[None])[0][0])
-        options = {"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 1e-8}
+        options = {"maxiter": _APPROACH, "maxfun": 2 * _APPROACH, "ftol": 1e-8}
         found = minimize(loss, 0 * first, jac=True, method="L-BFGS-B", options=options)
         return self.join(given, (first + unit * found.x)[None])[0]
 

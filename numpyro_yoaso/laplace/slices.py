@@ -61,6 +61,8 @@ class Slices:
     def start(self, point: np.ndarray, sds: np.ndarray, iterations: int) -> Slice:
         """From a point of the density, and a guess at its sds."""
         coordinates, given = self.coordinates, point[self.coordinates.given]
+        if coordinates.gradients.lanes == 1:  # Draws then cost their full number in gradients.
+            point = coordinates.approach(point, sds)
         spread = Precision.diagonal(self.inner.form, sds[coordinates.rest])
         first = self.inner.fit(given, coordinates.totals(point), spread, iterations)
         hyper, scales = np.split(given, [self.num_hyper])
