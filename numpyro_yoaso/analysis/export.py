@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ from numpyro_yoaso.core.staging import Staged, stage
 from numpyro_yoaso.density.density import SEED, Arrays
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.density.joint import Joint
-from numpyro_yoaso.density.replicas import replicate
+from numpyro_yoaso.density.replicas import replicate, warn_of_unsampled
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
@@ -121,7 +120,7 @@ def to_arviz(
     sampled = tuple(name for name in observations if name in shapes["replica"])
     terms = tuple((name, each.terms) for name, each in observations.items())
     wanted = Wanted(names, terms * log_likelihood, sampled * posterior_predictive)
-    _warn_of_unsampled({n: why for n, why in traced.unsampled.items() if n in observations})
+    warn_of_unsampled({n: why for n, why in traced.unsampled.items() if n in observations})
 
     of_prior = _prior_program(fitted, names, sampled) if prior else None
     sizes = {
@@ -242,15 +241,6 @@ def _prior_program(fitted: Fitted, names: Sequence[str], sampled: Sequence[str])
         raise ValueError(
             "The prior cannot be drawn from, as when it is improper. Leave out prior=True."
         ) from error
-
-
-def _warn_of_unsampled(reasons: Mapping[str, str]) -> None:
-    for name, reason in reasons.items():
-        warnings.warn(
-            f"Site {name!r} is left out of the predictive draws, as NumPyro cannot draw from its "
-            f"distribution: {reason}",
-            stacklevel=4,
-        )
 
 
 def _records(result: SVIRunResult, stats: HostArrays) -> dict[str, xarray.Dataset]:

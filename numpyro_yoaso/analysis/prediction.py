@@ -21,6 +21,7 @@ from numpyro_yoaso.core.options import check_no_collision
 from numpyro_yoaso.core.staging import Compiler, shapes_of, stage
 from numpyro_yoaso.density.arguments import adapt_arguments, model_call
 from numpyro_yoaso.density.density import SEED, Arrays, trace_density
+from numpyro_yoaso.density.replicas import warn_of_unsampled
 from numpyro_yoaso.density.runs import ModelRun
 from numpyro_yoaso.density.slips import check_model
 
@@ -109,6 +110,8 @@ def predict(
         examples = shapes_of({name: values[0] for name, values in stored.items()})
         variables = traced.description.sites
         shown = {name: site for name, site in variables.items() if site.kind != "factor"}
+        shown = {name: site for name, site in shown.items() if name not in traced.unsampled}
+        warn_of_unsampled(traced.unsampled)
         chosen = [n for n in shown if n not in plan.kept or n in plan.extended]
         names = select(shown, chosen if var_names is None else var_names)
         labels = Labels(

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,15 @@ def replicate(site: Message, key: jax.Array) -> jax.Array:
         )
     needs_threefry = is_count and not isinstance(base, _BY_INVERSE_CDF)
     return fn.expand(shape).sample(keys.ordinary_key(key) if needs_threefry else key)
+
+
+def warn_of_unsampled(reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        warnings.warn(
+            f"Site {name!r} is left out of the predictive draws, as NumPyro cannot draw from its "
+            f"distribution: {reason}",
+            stacklevel=4,
+        )
 
 
 @functools.cache

@@ -108,6 +108,8 @@ def test_an_outcome_that_cannot_be_drawn_is_left_out_and_named():
         data = export(model)
     assert_right(data)
     assert ({*data.posterior_predictive}, {*data.log_likelihood}) == ({"y"}, {"y", "other"})
+    with pytest.warns(UserWarning, match="'other' is left out"):
+        assert {*yo.predict(model, data).predictions} == {"y"}
 
 
 def test_counts_in_a_scan_are_replicated():
