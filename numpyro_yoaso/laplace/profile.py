@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from numpyro_yoaso.laplace.curves import KNOTS, warp
 
 _END, _MOST_POINTS = 3.4, 9  # in normal standard deviations; on each side
+_HALVINGS = 20  # of a stride, which find a wall where the data bound a latent
 _LEVELS = np.linspace(-2.6, 2.6, 27)
 T = TypeVar("T")
 
@@ -51,16 +52,19 @@ class Profile(NamedTuple, Generic[T]):
         # A cubic can swing past its points, far down a steep side.
         heights = np.clip(smooth, straight - 1, straight + 1)
         density = np.exp(heights - heights.max(1, keepdims=True))
-        # Past the ends, the density is taken to fall as it did before them.
-        falls = (straight[:, [1, -2]] - straight[:, [0, -1]]).clip(0.01)
-        tails = density[:, [0, -1]] / falls
+        # Past an end that is no wall, the density is taken to fall as it did before it.
+        ends, falls = density[:, [0, -1]], straight[:, [1, -2]] - straight[:, [0, -1]]
+        tails = ends * ~(is_wall := ends > 0.01) / falls.clip(0.01)
         masses = tails[:, :1] + density.cumsum(1) - density / 2
         masses /= masses[:, -1:] + tails[:, 1:]
         quantiles = np.array(
             [np.interp(ndtr(_LEVELS), *each) for each in zip(masses, grid, strict=True)]
         )
         median, least = quantiles[:, len(_LEVELS) // 2], np.diff(quantiles).min(1) / 0.4
-        return median, np.maximum((quantiles - median[:, None]) @ _TO_SLOPES, least[:, None])
+        slopes = np.maximum((quantiles - median[:, None]) @ _TO_SLOPES, least[:, None])
+        # The last knot must stay on this side of a wall.
+        limits = grid[:, [0, -1]] - warp(KNOTS[[0, -1]], slopes[:, None])[0]
+        return median.clip(*np.where(is_wall, limits, [-np.inf, np.inf]).T), slopes
 
     def weights(self, at: np.ndarray, count: int = 4) -> np.ndarray:
         """`(axes, at, points)`: Lagrange's, on the `count` points around each place."""
@@ -92,8 +96,8 @@ def trace_profile(
     pace = np.where(np.abs(sds) < 0.2, 1.8, 1.2)
     for sign in np.sign(sds), -np.sign(sds):
         last, place, height, depth = centre, zeros, zeros, zeros
-        stride = np.minimum(pace, 1 / np.abs(sds))
-        for _ in range(_MOST_POINTS):
+        stride, most = np.minimum(pace, 1 / np.abs(sds)), len(fits) + _MOST_POINTS
+        for _ in range(_MOST_POINTS + _HALVINGS):
             new, rise = visit(place + sign * stride, place, last)
             deeper = np.sqrt(2 * np.maximum(np.max(heights, 0) - height - rise, 0))
             if not np.median(deeper - depth - 2.5 * pace) < 0:
@@ -101,7 +105,7 @@ def trace_profile(
                 continue
             last, place, height = new, place + sign * stride, height + rise
             fits, places, heights = [*fits, new], [*places, place], [*heights, height]
-            if (deeper > _END).all():
+            if (deeper > _END).all() or len(fits) == most:
                 break
             change = np.clip(pace / np.maximum(deeper - depth, 1e-3), 0.5, 2)
             stride, depth = stride * np.where(deeper > _END, 0.5, change), deeper
