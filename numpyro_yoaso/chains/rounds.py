@@ -187,14 +187,15 @@ class _Rounds(NamedTuple):
     def extend(self, now: _Round, most_divergent: float) -> _Round:
         """With more draws, for as long as those may be enough."""
         sampler = now.sampler
-        for count in range(_BLOCK, _MOST_KEPT, _BLOCK):
+        while (count := now.chains.draws.diverging.shape[1]) < _MOST_KEPT:
             # Draws that are made already count for going on.
             is_hopeful = now.is_hopeful(min(3 * _BLOCK + count, _MOST_KEPT))
             is_calm = now.chains.divergent <= most_divergent
             if now.chains.have_mixed or not (is_hopeful and is_calm) or sampler.gradients_left < 0:
                 break
-            self.bar.total += _BLOCK * sampler.thinning
-            draws = now.chains.draws.then(sampler.sample(_BLOCK, self.bar))
+            more = int(np.clip(count * (1.1 * ENOUGH_ESS / now.chains.ess - 1), count / 4, _BLOCK))
+            self.bar.total += more * sampler.thinning
+            draws = now.chains.draws.then(sampler.sample(more, self.bar))
             now = now._replace(chains=self._judged(sampler, draws))
         return now
 
