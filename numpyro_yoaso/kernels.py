@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from numpyro_yoaso.core import options
 from numpyro_yoaso.core.compat import is_transforming
-from numpyro_yoaso.core.errors import Interrupted, warn_about
+from numpyro_yoaso.core.errors import Interrupted, OutOfTime, warn_about
 from numpyro_yoaso.core.layout import Args, Kwargs, Layout, Params, Shape
 from numpyro_yoaso.core.results import Result, Trace
 from numpyro_yoaso.core.staging import Compiler
@@ -25,9 +25,9 @@ from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.mapping import MapFrame
 from numpyro_yoaso.laplace.build import NoMap
 from numpyro_yoaso.svi.assembly import Assembly, ParamFrame, Setup
-from numpyro_yoaso.svi.convergence import INTERRUPTED, UNTESTED, Goal, Outcome
+from numpyro_yoaso.svi.convergence import INTERRUPTED, OUT_OF_TIME, UNTESTED, Goal, Outcome
 from numpyro_yoaso.svi.initialize import initialize
-from numpyro_yoaso.svi.loop import Loop, NoProgress, scan_steps
+from numpyro_yoaso.svi.loop import ENDLESS, Loop, NoProgress, scan_steps
 from numpyro_yoaso.svi.mapped import MapAssembly, check_mappable, wants_a_map
 from numpyro_yoaso.svi.parts import Parts, with_cause
 from numpyro_yoaso.svi.plan import Plan
@@ -98,12 +98,15 @@ class Kernel(SVI):
         kwargs: Kwargs,
         forward_mode: bool = False,
         init_params: Params | None = None,
+        deadline: float | None = None,
     ) -> Iterator[Parts]:
         kwargs = dict(**kwargs, **self.static_kwargs)
         with model_call(self.model, args, kwargs):
             given = self.model, self.guide, self.optim, self.loss, self.settings
             arguments = adapt_arguments(self.model, args, kwargs)
-            yield Parts(*given, *arguments, forward_mode, Compiler.of(self), init_params or {})
+            yield Parts(
+                *given, *arguments, forward_mode, Compiler.of(self), init_params or {}, deadline
+            )
 
     def _start(
         self,
@@ -117,6 +120,8 @@ class Kernel(SVI):
             self.guide.adopt(self.guide.reading_of(parts.traced))
         frame, obstacle = getattr(init_state, "frame", None), ""
         rng_key = rng_key if init_state is None else init_state.rng_key
+        if make_map and isinstance(frame, MapFrame) and frame.is_provisional:
+            frame = init_state = None
         started: Started | None = None
         try:
             if wants_a_map(parts) and isinstance(frame, MapFrame):
@@ -254,6 +259,7 @@ class Kernel(SVI):
         rng_key: jax.Array,
         *args: Any,
         max_steps: int | None = None,
+        max_seconds: float | None = None,
         tolerance: float | None = None,
         num_starts: int | None = None,
         init_params: Params | None = None,
@@ -267,7 +273,9 @@ class Kernel(SVI):
         Args:
             rng_key: A JAX key of either kind.
             *args: The model's arguments. Unknown keywords go to the model too.
-            max_steps: When to give up. `kernel.plan` shows the default, as for the next two.
+            max_steps: When to give up. `kernel.plan` shows the default, as for `tolerance` and
+                `num_starts`.
+            max_seconds: When to give up by the clock, in place of the default `max_steps`.
             tolerance: How many nats the ELBO may be short of the guide's best.
             num_starts: How many starts to try; the best is kept. By default 1 with `init_params`.
             init_params: Values for `param` sites at the first start.
@@ -280,6 +288,7 @@ class Kernel(SVI):
             IndexError: If an index array runs past the end of what it indexes.
         """
         given = {"max_steps": max_steps, "tolerance": tolerance, "num_starts": num_starts}
+        given["max_seconds"], deadline = max_seconds, options.deadline_after(max_seconds)
         options.check_start(rng_key, init_state)
         options.check_fit_arguments(self.model, args, kwargs | self.static_kwargs)
         options.check_fit_options(self.model, given, is_resuming=init_state is not None)
@@ -289,7 +298,8 @@ class Kernel(SVI):
             )
         self.last_result = None
         bar = tqdm(desc="reading the model", unit=" steps", disable=not progress_bar)
-        with bar, self._parts(args, kwargs, forward_mode_differentiation, init_params) as parts:
+        own = forward_mode_differentiation, init_params, deadline
+        with bar, self._parts(args, kwargs, *own) as parts:
             count = num_starts or (1 if init_params else None)
             check = functools.cache(lambda: check_model(parts.call, parts.traced))
             # The check runs while the map's programs compile.
@@ -305,7 +315,10 @@ class Kernel(SVI):
             plan, is_published = assembly.plan, self.settings.acceptance == "published"
             patience = self.settings.patience if is_published else None
             goal = Goal(
-                max_steps or plan.max_steps, tolerance or plan.tolerance, patience, params_of
+                max_steps or (ENDLESS if deadline else plan.max_steps),
+                tolerance or plan.tolerance,
+                patience,
+                params_of,
             )
             loop = assembly.loop(state, bar)
 
@@ -332,6 +345,8 @@ class Kernel(SVI):
             return finish(task(loop))
         except KeyboardInterrupt:
             raise Interrupted(finish(INTERRUPTED)) from None
+        except OutOfTime:
+            return finish(OUT_OF_TIME)
         except NoProgress:
             raise assembly.explain(loop.state) from None
 
@@ -346,7 +361,13 @@ class Kernel(SVI):
         state, parts = state._replace(frame=assembly.frame), assembly.parts
         shapes = array_shapes(self.model, parts.args, parts.kwargs)
         return Result(
-            self.get_params(state), state, losses, trace, data_shapes=shapes, **outcome._asdict()
+            self.get_params(state),
+            state,
+            losses,
+            trace,
+            data_shapes=shapes,
+            stages=assembly.stages,
+            **outcome._asdict(),
         )
 
 

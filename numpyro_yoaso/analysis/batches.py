@@ -1,7 +1,9 @@
 """Many draws in bounded memory."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,16 +26,27 @@ def _in_lanes(one: Callable, *inputs: Any) -> Any:
     return in_lanes(one)(*inputs)
 
 
+def for_each_draw(
+    call: Compiler, one: Callable[..., T], width: int, *like: object
+) -> Callable[..., Iterator[T]]:
+    """`one`, a pytree, for each row of its arguments. It starts to compile at once.
+
+    `like` has the shapes of one row, and the largest array for one has `width` values.
+    """
+    size = chunk_size_for(width)
+    shapes = jax.tree.map(lambda a: a.update(shape=(size, *a.shape)), shapes_of(like))
+    program = call.ahead(_in_lanes, one, *shapes, work=_USUAL_DRAWS * width)
+    return functools.partial(in_batches, program, size)
+
+
 def each_draw(
-    call: Compiler, one: Callable, width: int, chunks: Iterable[tuple[object, ...]]
-) -> Iterator[Any]:
-    """`one`, a pytree, on each row of each chunk. Its largest array has `width` values."""
-    size, program = chunk_size_for(width), None
+    call: Compiler, one: Callable[..., T], width: int, chunks: Iterable[tuple[object, ...]]
+) -> Iterator[T]:
+    """The same for each row of each chunk."""
+    program = None
     for inputs in chunks:
-        if program is None:
-            like = jax.tree.map(lambda a: np.broadcast_to(a[0], (size, *a.shape[1:])), inputs)
-            program = call.ahead(_in_lanes, one, *shapes_of(like), work=_USUAL_DRAWS * width)
-        yield from in_batches(program, size, *inputs)
+        program = program or for_each_draw(call, one, width, *jax.tree.map(itemgetter(0), inputs))
+        yield from program(*inputs)
 
 
 def collect(chunks: Iterable[T], count: int, bar: tqdm) -> T:

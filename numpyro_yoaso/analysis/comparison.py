@@ -42,8 +42,9 @@ class SiteReport:
         mean_error_se: Its standard error.
         sd_ratio: The guide's standard deviation over the posterior's.
         sd_ratio_se: Its standard error.
-        ess: The chains' effective sample size, if they ran.
-        rhat: Their highest R-hat.
+        ess: The lowest bulk or tail effective sample size of an entry, if the chains ran.
+        rhat: The highest rank-normalized R-hat.
+        has_mixed: Whether those suffice. None unless the chains' draws are the export.
     """
 
     verdict: Verdict
@@ -53,6 +54,7 @@ class SiteReport:
     sd_ratio_se: float = math.nan
     ess: float = math.nan
     rhat: float = math.nan
+    has_mixed: bool | None = None
 
     def is_within(self, limits: tuple[float, float]) -> bool:
         return self.mean_error <= limits[0] and 1 / limits[1] <= self.sd_ratio <= limits[1]
@@ -64,6 +66,7 @@ class Comparison(NamedTuple):
     guide: np.ndarray
     better: np.ndarray
     weights: np.ndarray  # of the better ones; they sum to 1
+    labels: list[str]  # each entry's index in its site
 
     def report(self, ess: float) -> SiteReport:
         """With the verdict `"good"` or `"rough"`. `ess` is that of the better draws."""

@@ -11,9 +11,9 @@ from tqdm import tqdm
 from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
 from numpyro_yoaso.analysis.dic import dic
 from numpyro_yoaso.analysis.fitted import restore
-from numpyro_yoaso.analysis.posterior import assess
+from numpyro_yoaso.analysis.posterior import Request, assess
 from numpyro_yoaso.analysis.report import Diagnosis
-from numpyro_yoaso.core.options import check_count
+from numpyro_yoaso.core.options import check_count, deadline_after
 
 
 @takes_a_fit
@@ -24,6 +24,7 @@ def diagnose(
     *args: Any,
     refine: bool | None = None,
     num_samples: int | None = None,
+    max_seconds: float | None = None,
     rng_key: jax.Array | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
@@ -43,6 +44,8 @@ def diagnose(
             weights do not clear it, and the work is within the budget.
         num_samples: The draws in each estimate of k-hat: by default 2,000, or as few as 128 for a
             large model. It is repeated up to 20 times, until its mean is clear of the threshold.
+        max_seconds: The chains go on until they mix, or for this long, in place of the default
+            budget. A later call with more time goes on from where they ended.
         rng_key: Decides the draws. The default is a fixed key.
         progress_bar: Whether to show progress.
         **kwargs: The keyword arguments that were fitted.
@@ -58,7 +61,9 @@ def diagnose(
         check_count("num_samples", num_samples)
         if num_samples < 100:
             raise ValueError(f"num_samples must be at least 100 to fit a tail, not {num_samples}.")
-    fitted, rng_key = restore(kernel, result, args, kwargs), as_key(rng_key)
-    with tqdm(disable=not progress_bar, leave=False) as bar:
-        posterior = assess(fitted, getattr(result, "rivals", ()), refine, rng_key, num_samples, bar)
+    deadline, rng_key = deadline_after(max_seconds), as_key(rng_key)
+    fitted = restore(kernel, result, args, kwargs)
+    request = Request(rng_key, getattr(result, "rivals", ()), refine, num_samples, max_seconds)
+    with tqdm(disable=not progress_bar, leave=False, unit=" gradients") as bar:
+        posterior = assess(fitted, request, deadline, bar)
     return Diagnosis.of(posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key))

@@ -14,6 +14,7 @@ from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 from numpyro_yoaso.analysis import checks
 from numpyro_yoaso.analysis.batches import each_draw, seeds
+from numpyro_yoaso.analysis.comparison import Comparison
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.chunks import block_sums, total
 from numpyro_yoaso.core.compat import Message, latent_site_name
@@ -65,6 +66,15 @@ class GuideDraws(abc.ABC):
         sizes = {name: math.prod(site.free_shape) for name, site in continuous}
         counts = {name: min(size, _TRACKED) for name, size in sizes.items() if size}
         self.tracked = {n: np.arange(count) * sizes[n] // count for n, count in counts.items()}
+        self._shapes = {name: site.free_shape or (1,) for name, site in continuous}
+
+    def comparison(
+        self, name: str, own: np.ndarray, better: np.ndarray, weights: np.ndarray | None = None
+    ) -> Comparison:
+        """Of a site's tracked entries."""
+        indices = np.transpose(np.unravel_index(self.tracked[name], self._shapes[name]))
+        weights = np.full(len(better), 1 / len(better)) if weights is None else weights
+        return Comparison(own, better, weights, [",".join(map(str, index)) for index in indices])
 
     @abc.abstractmethod
     def inputs(self, rng_key: jax.Array, ids: np.ndarray) -> Iterator[HostArrays]:
@@ -78,15 +88,11 @@ class GuideDraws(abc.ABC):
     def unconstrained(self, inputs: HostArrays) -> HostArrays:
         """The continuous latents of some draws."""
 
-    def moments(self, rng_key: jax.Array, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
-        """Roughly, of the unconstrained latents. A point estimate gets an sd all the same."""
-        chunks = map(self.unconstrained, self.inputs(rng_key, np.arange(2 * _BLOCK)))
-        flat = np.vstack(
-            [np.hstack([c[n].reshape(len(c[n]), -1) for n in packing.shapes]) for c in chunks]
-        )
-        return np.median(flat, 0).astype(float), np.where(
-            (sd := flat.std(0, dtype=float)) > 1e-12, sd, 0.1
-        )
+    def flat(self, rng_key: jax.Array, packing: Packing, count: int) -> np.ndarray:
+        """The first draws of the unconstrained latents."""
+        chunks = map(self.unconstrained, self.inputs(rng_key, np.arange(count)))
+        rows = (np.hstack([c[n].reshape(len(c[n]), -1) for n in packing.shapes]) for c in chunks)
+        return np.vstack([*rows])
 
 
 class MappedDraws(GuideDraws):

@@ -21,18 +21,19 @@ from numpyro_yoaso.analysis.fitted import Fitted, restore
 from numpyro_yoaso.analysis.importance import resample_indices
 from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, sample_coords, select
 from numpyro_yoaso.analysis.observations import Factors, Observation, read_observations
-from numpyro_yoaso.analysis.posterior import Posterior, assess
+from numpyro_yoaso.analysis.posterior import Posterior, Request, assess
 from numpyro_yoaso.analysis.quantities import Groups, Wanted, quantities
 from numpyro_yoaso.analysis.report import Diagnosis
 from numpyro_yoaso.analysis.saved import params_dataset
+from numpyro_yoaso.chains.mixing import NUM_CHAINS, NUM_DRAWS, SMALL_SITE, mixing_of
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.chunks import total
 from numpyro_yoaso.core.compat import arviz_container
-from numpyro_yoaso.core.options import check_count, check_flags
+from numpyro_yoaso.core.errors import warn_of_draws
+from numpyro_yoaso.core.options import check_count, check_flags, deadline_after
 from numpyro_yoaso.core.results import Result
 from numpyro_yoaso.core.staging import Staged, stage
 from numpyro_yoaso.density.density import SEED, Arrays
-from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.density.joint import Joint
 from numpyro_yoaso.density.replicas import replicate, warn_of_unsampled
 
@@ -51,7 +52,8 @@ def to_arviz(
     /,
     *args: Any,
     refine: bool | None = None,
-    num_samples: int = 1000,
+    num_samples: int = NUM_DRAWS,
+    max_seconds: float | None = None,
     rng_key: jax.Array | None = None,
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -60,6 +62,7 @@ def to_arviz(
     log_likelihood: bool = True,
     posterior_predictive: bool = True,
     prior: bool = False,
+    log_prior: bool = False,
     resample: bool = False,
     progress_bar: bool = True,
     **kwargs: Any,
@@ -68,16 +71,17 @@ def to_arviz(
 
     The groups are `posterior`, `log_likelihood`, `posterior_predictive`, `observed_data`,
     `sample_stats`, `fit` (each step's loss and trace) and `params`. The verdict of `diagnose` is in
-    `attrs`. Read it: the guide's own draws are independent, so their effective sample size looks
-    healthy however bad the guide is.
+    `attrs`. Draws that are not `ok` bring a `ConvergenceWarning`. Unless their R-hat shows why, they
+    form one chain, which has none.
 
     Args:
         kernel: One of this package's kernels, or NumPyro's `SVI`.
         result: What its `fit` or `run` returned, or the state after a loop of `update`.
         *args: The arguments that were fitted.
         refine: As in `diagnose`. False gives the guide's own draws.
-        num_samples: How many draws to give. The guide's form one chain. Corrected ones form 16,
-            and their number is rounded up to suit.
+        num_samples: How many draws to give, over four chains. With fewer than the default, ArviZ
+            may find too few effective ones.
+        max_seconds: As in `diagnose`.
         rng_key: Decides the draws. The default is a fixed key.
         coords: Labels, by dimension. Plates are dimensions already.
         dims: By site, a name for every axis, or for every axis that is not a plate.
@@ -87,6 +91,7 @@ def to_arviz(
         log_likelihood: Whether to include that group.
         posterior_predictive: Whether to include that group.
         prior: Whether to add the groups `prior` and `prior_predictive`.
+        log_prior: Whether to add that group, for power-scaling sensitivity.
         resample: Whether to move the draws towards the posterior by Pareto-smoothed importance
             resampling, in place of chains. Some draws may then appear more than once.
         progress_bar: Whether to show progress.
@@ -105,10 +110,12 @@ def to_arviz(
         log_likelihood=log_likelihood,
         posterior_predictive=posterior_predictive,
         prior=prior,
+        log_prior=log_prior,
         resample=resample,
     )
     if resample and refine:
         raise ValueError("resample and refine are two ways to correct the draws. Choose one.")
+    deadline = deadline_after(max_seconds)
     rng_key, refine = as_key(rng_key), False if resample else refine
     fitted = restore(kernel, result, args, kwargs, replicates=posterior_predictive or prior)
     traced, description = fitted.traced, fitted.traced.description
@@ -119,19 +126,24 @@ def to_arviz(
     names, shapes = tuple(select(variables, var_names)), traced.density.shapes
     sampled = tuple(name for name in observations if name in shapes["replica"])
     terms = tuple((name, each.terms) for name, each in observations.items())
-    wanted = Wanted(names, terms * log_likelihood, sampled * posterior_predictive)
+    penalties = description.of_kind("factor").keys() - {n for _, own in terms for n in own}
+    priors = (*description.latents, *sorted(penalties)) * log_prior
+    wanted = Wanted(names, terms * log_likelihood, sampled * posterior_predictive, priors)
+    labels.dims |= {name: [] for name in penalties if name in priors}
     warn_of_unsampled({n: why for n, why in traced.unsampled.items() if n in observations})
 
     of_prior = _prior_program(fitted, names, sampled) if prior else None
     sizes = {
         "posterior": {name: shapes["value"][name] for name in names},
         "log_likelihood": {name: shapes["log_prob"][name] for name, _ in wanted.terms},
+        "log_prior": {name: shapes["log_prob"][name] for name in priors},
         "posterior_predictive": {name: shapes["replica"][name] for name in wanted.replicas},
     }
     check_memory(sizes | (of_prior.shapes if of_prior else {}), num_samples, _HOW_TO_ASK_FOR_LESS)
 
     with tqdm(disable=not progress_bar, leave=False) as bar:
-        posterior = assess(fitted, getattr(result, "rivals", ()), refine, rng_key, None, bar)
+        request = Request(rng_key, getattr(result, "rivals", ()), refine, None, max_seconds)
+        posterior = assess(fitted, request, deadline, bar)
         report = Diagnosis.of(
             posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key)
         )
@@ -140,7 +152,7 @@ def to_arviz(
         else:
             draws = _own(fitted, posterior, report, rng_key, num_samples, resample)
         bar.set_description_str("exporting")
-        bar.reset((count := math.prod(draws.shape)) * (1 + prior))
+        bar.reset((count := draws.num_draws) * (1 + prior))
         given = fitted.call, draws.joint, fitted.draws.held, wanted, rng_key, draws.inputs, count
         groups = collect(_unmasked(quantities(*given), observations), count, bar)
         if of_prior:
@@ -148,10 +160,18 @@ def to_arviz(
             chunks = each_draw(fitted.call, of_prior, of_prior.width, [(own,)])
             groups |= collect(_unmasked(chunks, observations), count, bar)
 
-    lp, stats = total(groups.pop("sample_stats")["lp"]).reshape(draws.shape), dict(draws.stats)
-    stats |= (
-        {"lp": lp} if posterior.chains else {"log_p": lp, "log_q": lp - stats.pop("log_weight")}
-    )
+    stats = {"lp": total(groups.pop("sample_stats")["lp"]), **draws.stats}
+    # Chains that have not mixed show it themselves. Other faults would not show in an R-hat.
+    shows_faults = posterior.chains and not posterior.chains.have_mixed
+    num_chains = math.gcd(count, NUM_CHAINS) if report.ok or shows_faults else 1
+    if not posterior.chains:
+        stats |= {"log_p": stats["lp"], "log_q": stats["lp"] - stats.pop("log_weight")}
+        if report.ok:
+            rng = np.random.default_rng([*keys.words_of(rng_key), 3])
+            stats |= _as_transitions(stats["lp"], sum(map(len, fitted.draws.tracked.values())), rng)
+            _deal([stats, *groups.values()], groups["posterior"], num_chains, rng)
+    if not report.ok:
+        warn_of_draws(f"{report.finding}. {' '.join(report.advice)}")
     observed = {
         n: each.unmasked(each.value[None])[0]
         for n, each in observations.items()
@@ -159,9 +179,11 @@ def to_arviz(
     }
     attrs = _verdict(report) | {"resampled": int(resample), "refined": int(bool(posterior.chains))}
     datasets = {
-        **{group: labels.dataset(arrays, draws.shape[0]) for group, arrays in groups.items()},
+        **{group: labels.dataset(arrays, num_chains) for group, arrays in groups.items()},
         "observed_data": labels.dataset(observed),
-        **_records(result, stats),
+        **_records(
+            result, {name: values.reshape(num_chains, -1) for name, values in stats.items()}
+        ),
         "params": params_dataset(fitted.params, tuple(description.names_of("param", "mutable"))),
     }
     datasets = {name: data for name, data in datasets.items() if data}
@@ -169,11 +191,11 @@ def to_arviz(
 
 
 class _Chosen(NamedTuple):
-    """The draws to export, as inputs of `joint`. `shape` counts the chains, then their draws."""
+    """The draws to export, as inputs of `joint`."""
 
     joint: Joint
     inputs: Iterable[HostArrays]
-    shape: tuple[int, ...]
+    num_draws: int
     stats: HostArrays
     num_distinct: int
 
@@ -182,12 +204,12 @@ def _corrected(
     fitted: Fitted, posterior: Posterior, count: int, replicates: bool, bar: tqdm
 ) -> _Chosen:
     assert posterior.chains and posterior.packing
-    stats = posterior.chains.take(-(-count // LANES), bar)._asdict()
-    *shape, size = (latents := stats.pop("latents")).shape
+    latents, stats = posterior.chains.take(count, bar)
+    count, stats = len(latents) * latents.shape[1], {n: v.ravel() for n, v in stats.items()}
     is_unconstrained = isinstance(fitted.draws, MappedDraws)
     joint = fitted.draws.joint if is_unconstrained else fitted.retraced(replicates=replicates)[1]
-    inputs = posterior.packing.split(latents.reshape(-1, size))
-    return _Chosen(joint, [inputs], tuple(shape), stats, math.prod(shape))
+    inputs = posterior.packing.split(latents.reshape(count, -1))
+    return _Chosen(joint, [inputs], count, stats, count)
 
 
 def _own(
@@ -208,8 +230,34 @@ def _own(
         log_weights = np.concatenate([log_weights, *(own for own, _ in draws.weigh(rng_key, more))])
     if resample:
         ids = resample_indices(log_weights, count, np.random.default_rng(keys.words_of(rng_key)))
-    stats = {"log_weight": log_weights[None, ids]}
-    return _Chosen(draws.joint, draws.inputs(rng_key, ids), (1, count), stats, len(np.unique(ids)))
+    stats = {"log_weight": log_weights[ids]}
+    return _Chosen(draws.joint, draws.inputs(rng_key, ids), count, stats, len(np.unique(ids)))
+
+
+def _as_transitions(lp: np.ndarray, size: int, rng: np.random.Generator) -> HostArrays:
+    """Independent draws as paths of no steps, so that code which reads these works on any export."""
+    energy, zeros = rng.chisquare(max(size, 1), len(lp)) / 2 - lp, np.zeros(len(lp), int)
+    return {"diverging": zeros > 0, "energy": energy, "step_size": 0.0 * zeros, "n_steps": zeros}
+
+
+def _deal(
+    groups: list[HostArrays], posterior: HostArrays, num_chains: int, rng: np.random.Generator
+) -> None:
+    """Independent draws have no order. They are shuffled if theirs looks unmixed by chance."""
+    small = {
+        n: v for n, v in posterior.items() if v.dtype.kind == "f" and 0 < v[0].size <= SMALL_SITE
+    }
+    order = first = np.arange(len(groups[0]["lp"]))
+    for _ in range(8 if len(order) >= NUM_DRAWS and num_chains > 1 else 0):
+        dealt = {
+            n: v[order].reshape(num_chains, len(v) // num_chains, -1) for n, v in small.items()
+        }
+        if all(site.suffices for site in mixing_of(dealt).values()):
+            break
+        order = rng.permutation(first)
+    for arrays in groups if order is not first else ():
+        for name, values in arrays.items():
+            arrays[name] = values[order]
 
 
 def _unmasked(

@@ -47,14 +47,22 @@ def estimate_elbo(log_weights: np.ndarray) -> tuple[float, float]:
         return float(log_weights.mean()), float(error)
 
 
-def estimate_log_evidence(log_weights: np.ndarray) -> tuple[float, float]:
-    """The log of the mean weight and, by the delta method, its standard error."""
+def estimate_log_evidence(log_weights: np.ndarray, khat: float) -> tuple[float, float]:
+    """The log of the mean weight, and its standard error.
+
+    Under a heavy tail most samples miss the rare largest weights, which leaves both too low. So the
+    error also counts what the top 1% add beyond the level of the top 5%, and float32's rounding.
+    """
     # A draw whose density is undefined has no weight, but an infinite weight stays so.
     log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
     with np.errstate(invalid="ignore"):
         estimate = logsumexp(log_weights) - math.log(len(log_weights))
-        relative = np.exp(log_weights - estimate)
-        return float(estimate), float(relative.std(ddof=1) / math.sqrt(len(log_weights)))
+        shares = np.sort(np.exp(log_weights - estimate))[::-1] / (count := len(log_weights))
+        tail = np.sum(shares[: 1 + count // 100] - shares[count // 20]) * np.clip(
+            (khat - 0.3) / 0.2, 0, 2
+        )
+        errors = shares.std(ddof=1) * math.sqrt(count), tail, 4e-7 * (10 + abs(estimate))
+        return float(estimate), math.hypot(*errors)
 
 
 def resample_indices(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -106,7 +114,11 @@ class Weights:
 
     @functools.cached_property
     def log_evidence(self) -> tuple[float, float]:
-        return estimate_log_evidence(self.log_weights) if self.has_density else (math.nan, math.nan)
+        return (
+            estimate_log_evidence(self.log_weights, self.khat)
+            if self.has_density
+            else (math.nan, math.nan)
+        )
 
     @property
     def kl(self) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from numpyro.infer.svi import SVIRunResult
 
 from numpyro_yoaso.analysis.report import Diagnosis
+from numpyro_yoaso.analysis.wording import worst_first
 from numpyro_yoaso.core.results import Result
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # A curve is smoothed over windows of steps, and has about this many of them.
 NUM_WINDOWS, MIN_WINDOW = 100, 25
+_IN_ORDER = 20  # entries of a site. More are sorted.
 STOP_MARKERS = {True: ("o", "converged"), False: ("X", "not converged"), None: ("s", "stopped")}
 
 
@@ -25,7 +27,8 @@ def plot_fit(
 
     The loss is measured from the lowest final loss, on a scale that is linear near zero and
     logarithmic beyond, so that a start at 1e9 does not hide the last nat. Results of NumPyro's
-    `SVI` have only a loss. James-Stein shrinkage gets a panel if any fit used it.
+    `SVI` have only a loss. James-Stein shrinkage gets a panel if any fit used it. A default fit does
+    most of its work before the steps, so a first panel shows how each of its starts climbed.
 
     Args:
         *results: One result or several, a list of them, or a dict from label to result.
@@ -37,33 +40,41 @@ def plot_fit(
 
     labelled = _label(results)
     traces = [result.trace for result in labelled.values() if isinstance(result, Result)]
+    built = {label: r for label, r in labelled.items() if isinstance(r, Result) and r.stages}
+    # A few steps on a map only polish it.
+    traces = traces * any(
+        label not in built or len(r.losses) > 100 for label, r in labelled.items()
+    )
     panels = {"accepted": "acceptance rate", "step_size": "step size"} if traces else {}
     if any(np.any(np.asarray(trace.shrinkage) < 1) for trace in traces):
         panels["shrinkage"] = "shrinkage"
-    figure, grid = plt.subplots(
-        1 + len(panels),
-        sharex=True,
-        squeeze=False,
-        figsize=(8, 3.8 + 1.4 * len(panels)),
-        height_ratios=[2.6] + [1] * len(panels),
-        layout="constrained",
-    )
-    axes = grid[:, 0]
+    heights = [3.8] * bool(built) + [(2.4 if built else 3.8) + 1.2 * len(panels)]
+    figure = plt.figure(figsize=(8, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    if built:
+        _plot_stages(parts[0].subplots(), built)
+    ratios = [1.6 if built else 2.6] + [1] * len(panels)
+    axes = parts[-1].subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
     _plot_losses(axes[0], labelled)
     for ax, (field, title) in zip(axes[1:], panels.items(), strict=True):
         for i, result in enumerate(labelled.values()):
             if isinstance(result, Result):
                 shortest = min(MIN_WINDOW, -(-len(result.losses) // 6))
                 ax.plot(*_smooth(getattr(result.trace, field), shortest), color=f"C{i}")
-        limits: dict[str, Any] = {"yscale": "log"} if field == "step_size" else {"ylim": (0, 1.05)}
-        ax.set(ylabel=title, **limits)
+        low, high = ax.dataLim.intervaly
+        if field == "step_size" and high > 30 * low > 0:
+            ax.set(ylabel=title, yscale="log")
+        else:
+            ax.set(
+                ylabel=title, ylim=(0, 1.05 * (high if field == "step_size" and high > 0 else 1))
+            )
     lengths = [len(result.losses) for result in labelled.values()]
     for ax in axes:
         ax.grid(alpha=0.25)
         for i, length in enumerate(lengths):
             ax.axvline(length, color=f"C{i}", linestyle=":", linewidth=1)
     axes[-1].set(xlabel="step", xscale="log" if max(lengths) > 10 * min(lengths) else "linear")
-    figure.align_ylabels()
+    parts[-1].align_ylabels()
     return figure
 
 
@@ -99,11 +110,34 @@ def _smooth(values: Any, shortest: int) -> tuple[np.ndarray, np.ndarray]:
     return np.array(ends[1:]), np.array([w.mean() if len(w) else np.nan for w in windows])
 
 
+def _plot_stages(ax: "Axes", built: dict[str, Result]) -> None:
+    for number, (label, result) in enumerate(built.items()):
+        best = max(max(stage.elbos) for stage in result.stages)
+        for i, (name, gradients, elbos) in enumerate(result.stages):
+            color, gaps = f"C{number if len(built) > 1 else i}", best - np.array(elbos)
+            text = name if len(built) == 1 else label if not i else None
+            if name.startswith("tracing"):  # It leaves the mode on purpose.
+                ax.plot(gradients, gaps, ".", color=color, markersize=3, alpha=0.5, label=text)
+            else:
+                gaps = np.minimum.accumulate(gaps)
+                ax.plot(gradients, gaps, color=color, marker="o", markevery=[-1], label=text)
+    ax.set_yscale("symlog", linthresh=1.0)
+    ax.set(
+        xlabel="gradients, while building the map", ylabel="nats below the best", ylim=(-0.2, None)
+    )
+    ax.grid(alpha=0.25)
+    lines, texts = ax.get_legend_handles_labels()
+    shown = [*range(len(texts))][:6] + [*range(6, len(texts))][-2:]
+    lines, texts = [lines[i] for i in shown], [texts[i] for i in shown]
+    ax.legend(lines, texts, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
+
+
 def _plot_losses(ax: "Axes", labelled: dict[str, Any]) -> None:
     curves = [_smooth(result.losses, shortest=1) for result in labelled.values()]
     finals = [curve[np.isfinite(curve)][-1] for _, curve in curves if np.isfinite(curve).any()]
     reference = min(finals, default=0.0)
-    ax.set_yscale("symlog", linthresh=1.0)
+    if max(np.nanmax(curve, initial=reference) for _, curve in curves) > reference + 10:
+        ax.set_yscale("symlog", linthresh=1.0)
     for i, ((label, result), (steps, curve)) in enumerate(
         zip(labelled.items(), curves, strict=True)
     ):
@@ -117,7 +151,9 @@ def _plot_losses(ax: "Axes", labelled: dict[str, Any]) -> None:
             ax.plot(every_step[is_bad], top, "|", color=color, transform=ax.get_xaxis_transform())
         ax.plot(every_step, losses, color=color, alpha=0.15, linewidth=0.5, zorder=1)
         ax.plot(steps, curve - reference, color=color, marker=marker, markevery=[-1], label=text)
-    ax.set_ylabel(f"loss above {reference:,.2f} (nats)")
+    ax.update_datalim([(1, -1), (1, 2)])  # Noise well within a nat looks as small as it is.
+    ax.autoscale_view()
+    ax.set_ylabel(f"loss above\n{reference:,.2f} (nats)")
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
 
 
@@ -125,11 +161,11 @@ def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Fi
     """Plot the guide against the corrected draws, one panel a site, on the unconstrained scale.
 
     A site of one entry gets two histograms. A larger one gets each entry's 90% interval under the
-    guide, over the band of the corrected ones, for up to 40 entries in the order of their medians.
+    guide, over the band of the corrected ones, for up to 40 entries, labelled by their index.
 
     Args:
         report: What `diagnose` returned. Without chains, the weighted draws stand in.
-        var_names: The sites to show. The default is the first 12.
+        var_names: The sites to show. The default is the worst 12.
 
     Returns:
         The Matplotlib figure.
@@ -138,7 +174,8 @@ def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Fi
 
     if not report.comparisons:
         raise ValueError("Nothing has corrected these draws. Use diagnose(..., refine=True).")
-    names = [*report.comparisons][:12] if var_names is None else [*np.atleast_1d(var_names)]
+    worst = [name for name in worst_first(report) if name in report.comparisons]
+    names = worst[:12] if var_names is None else [*np.atleast_1d(var_names)]
     if unknown := [name for name in names if name not in report.comparisons]:
         raise ValueError(f"var_names has {unknown}, but there are only {[*report.comparisons]}.")
     columns = min(len(names), 3)
@@ -148,23 +185,28 @@ def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Fi
     for ax in axes.flat[len(names) :]:
         ax.remove()
     for ax, name in zip(axes.flat, names, strict=False):
-        (guide, better, weights), site = report.comparisons[name], report.sites[name]
+        (guide, better, weights, labels), site = report.comparisons[name], report.sites[name]
         if guide.shape[1] == 1:
             low, high = np.nanquantile(np.append(guide, better), [0.001, 0.999])
             edges = np.linspace(low, high, 31)
             ax.hist(better[:, 0], edges, density=True, weights=weights, alpha=0.45, label=label)
             ax.hist(guide[:, 0], edges, density=True, histtype="step", color="C1", label="guide")
             ax.set_yticks([])
+            ax.locator_params("x", nbins=5)
         else:
             levels = [0.05, 0.5, 0.95]
             band = np.quantile(better, levels, 0, weights=weights, method="inverted_cdf")
-            shown = np.argsort(band[1])[:: -(-guide.shape[1] // 40)]
+            order = np.argsort(band[1]) if guide.shape[1] > _IN_ORDER else np.arange(guide.shape[1])
+            shown = order[:: -(-guide.shape[1] // 40)]
             (low, _, high), x = band[:, shown], np.arange(len(shown))
             own = np.nanquantile(guide[:, shown], levels, 0)
             ax.bar(x, high - low, 0.9, low, alpha=0.45, label=label)
             ax.errorbar(x, own[1], np.diff(own, axis=0), fmt=".", color="C1", lw=1, label="guide")
             ax.use_sticky_edges = False
-            ax.set(xticks=[], xlabel=f"{len(shown)} entries")
+            ticks = slice(None, None, -(-len(shown) // 20))
+            turned = 90 if sum(map(len, np.array(labels)[shown][ticks])) > 24 else 0
+            ax.set_xticks(x[ticks], np.array(labels)[shown][ticks], rotation=turned, fontsize=8)
+            ax.set_xlabel("entry" + ", in the order of the medians" * (guide.shape[1] > _IN_ORDER))
         errors = f"off by {site.mean_error:.2f} sd, sd ratio {site.sd_ratio:.2f}"
         ax.set_title(f"{name}: {site.verdict}\n{errors}", fontsize=10)
     figure.supxlabel("on the unconstrained scale, where a positive latent is its log", fontsize=10)

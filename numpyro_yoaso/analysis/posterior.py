@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,24 +11,21 @@ from scipy.special import softmax
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.comparison import GOOD_ERRORS, Comparison, SiteReport, Verdict
-from numpyro_yoaso.analysis.draws import MappedDraws
+from numpyro_yoaso.analysis.draws import GuideDraws
 from numpyro_yoaso.analysis.fitted import Fitted
 from numpyro_yoaso.analysis.importance import Weights, weigh
+from numpyro_yoaso.analysis.refinement import NoChains, Refinement, joint_for_chains
+from numpyro_yoaso.analysis.vouching import compare
 from numpyro_yoaso.chains.mixing import MOST_DIVERGENT
-from numpyro_yoaso.chains.rounds import LEAST_GRADIENTS, MOST_TIME, Chains, run_chains
+from numpyro_yoaso.chains.rounds import BUDGET, USUAL_GRADIENTS, Budget, Chains, glance
+from numpyro_yoaso.chains.sampler import Sampler
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Packing
-from numpyro_yoaso.density.density import trace_density
-from numpyro_yoaso.density.gradients import Flat, Gradients
-from numpyro_yoaso.density.joint import Joint
-from numpyro_yoaso.laplace.build import Builder, NoMap, on_the_host
-from numpyro_yoaso.laplace.pullback import HostMap
-from numpyro_yoaso.laplace.starts import Starts, from_priors
-from numpyro_yoaso.laplace.target import Target
-from numpyro_yoaso.laplace.transport import Transport
+from numpyro_yoaso.laplace.build import on_the_host
 
 # Limits on KL(guide || posterior). A mean that is off by d standard deviations costs d² / 2 nats.
 GOOD_KL, ROUGH_KL = 0.125, 1.0
+_GLANCES = 4  # at the guide, that take as long as chains do to mix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +35,12 @@ class Posterior:
     Attributes:
         weights: Those of the guide's draws.
         comparisons: By continuous site, the guide's draws against better ones.
-        chains: If they ran, they are the posterior's draws, and lie as in `packing`.
-        no_chains: Why they did not, if they might have been expected.
         rivals: The sites in which another mode of comparable mass differs.
+        chains: If set, their draws are the posterior's, and lie as in `packing`.
+        sampler: The lanes as far as they got, also if they only measured the guide.
+        num_gradients: Theirs, with all the tuning.
+        no_chains: Why none can run or did, if they might have been expected.
+        seconds_needed: Roughly, for chains that the budget cut short or left out. Otherwise 0.
     """
 
     verdict: Verdict
@@ -50,136 +50,158 @@ class Posterior:
     rivals: tuple[str, ...]
     chains: Chains | None = None
     packing: Packing | None = None
+    sampler: Sampler | None = None
+    num_gradients: int = 0
     no_chains: str = ""
+    seconds_needed: float = 0.0
+
+    def but(self, **changes: Any) -> "Posterior":
+        return dataclasses.replace(self, **changes)
 
 
-class _NoChains(Exception):
-    """The message says why."""
+class Request(NamedTuple):
+    """The options of `diagnose`, and the rivals that the fit found."""
+
+    rng_key: jax.Array
+    rivals: tuple[str, ...]
+    refine: bool | None
+    num_samples: int | None = None
+    max_seconds: float | None = None
 
 
-class _Prepared(NamedTuple):
-    """What the chains need. The map is made only once they are sure to run."""
+def assess(fitted: Fitted, request: Request, deadline: float | None, bar: tqdm) -> Posterior:
+    """Weigh the guide's draws, and correct them if that is wanted, needed and affordable.
 
-    gradients: Gradients
-    packing: Packing
-    make_map: Callable[[], tuple[HostMap, tuple[str, ...]]]
-
-
-def assess(
-    fitted: Fitted,
-    rivals: tuple[str, ...],
-    refine: bool | None,
-    rng_key: jax.Array,
-    num_samples: int | None,
-    bar: tqdm,
-) -> Posterior:
-    """Weigh the guide's draws, and correct them if that is wanted, needed and affordable."""
-    if not isinstance(refine, bool | None):
-        raise ValueError(f"refine must be True, False or None, not {refine!r}.")
-    key = _digest(fitted.draws.identity), rivals, tuple(words_of(rng_key)), num_samples, refine
+    Without `max_seconds`, which end at `deadline`, neither the clock nor earlier calls matter.
+    """
+    rng_key, *options, _ = request
+    if not isinstance(request.refine, bool | None):
+        raise ValueError(f"refine must be True, False or None, not {request.refine!r}.")
+    key, seconds = (
+        (_digest(fitted.draws.identity), *words_of(rng_key), *options),
+        request.max_seconds or 0,
+    )
     if key not in (memo := fitted.call.memo):
         memo.clear()
+    # That of the default, under 0, and that of the most seconds so far.
+    known: dict[float, Posterior] = memo.setdefault(key, {})
+    earlier = known[max(known)] if seconds and known else None
+    if earlier and (seconds <= max(known) or not earlier.seconds_needed):
+        return earlier
+    if seconds not in known:
         with on_the_host():
-            memo[key] = _assess(fitted, rivals, refine, rng_key, num_samples, bar)
-    return memo[key]
+            known[seconds] = _assess(fitted, request, Budget(bar, BUDGET, deadline), earlier)
+        for shorter in [each for each in known if 0 < each < seconds]:
+            del known[shorter]
+    return known[seconds]
 
 
 def _assess(
-    fitted: Fitted,
-    rivals: tuple[str, ...],
-    refine: bool | None,
-    rng_key: jax.Array,
-    num_samples: int | None,
-    bar: tqdm,
+    fitted: Fitted, request: Request, budget: Budget, earlier: Posterior | None
 ) -> Posterior:
-    draws, prepared, reason = fitted.draws, None, ""
+    refinement, reason = None, ""
     try:
-        if refine or (refine is None and fitted.wants_chains):
-            prepared = _prepare(fitted, rng_key, is_forced=bool(refine))
-    except _NoChains as error:
-        if refine:
+        if request.refine or (request.refine is None and fitted.wants_chains):
+            refinement = Refinement.of(fitted)
+        elif not fitted.draws.tracked or fitted.draws.discrete:
+            joint_for_chains(fitted)  # The advice must not name chains that cannot run.
+    except NoChains as error:
+        if request.refine:
             raise ValueError(f"These draws cannot be refined: {error}.") from None
         reason = str(error)
+    budget.bar.set_description_str("weighing the guide's draws")
+    given = fitted.draws, request.rng_key, request.num_samples, refinement is not None
+    found = _weighed(
+        fitted.draws, earlier.weights if earlier else weigh(*given), (earlier or request).rivals
+    )
+    if found.verdict != Verdict.GOOD or request.refine:
+        found, budget.num_gradients = (
+            found.but(no_chains=reason),
+            earlier.num_gradients if earlier else 0,
+        )
+        if refinement:
+            found = _refined(
+                found.but(sampler=earlier and earlier.sampler), refinement, request, budget
+            )
+    return _with_discrete_sites(found.but(num_gradients=budget.num_gradients), fitted)
 
-    bar.set_description_str("weighing the guide's draws")
-    weights = weigh(draws, rng_key, num_samples, can_correct=prepared is not None)
-    sites, comparisons = dict.fromkeys(draws.tracked, SiteReport(Verdict.POOR)), {}
+
+def _weighed(draws: GuideDraws, weights: Weights, rivals: tuple[str, ...]) -> Posterior:
+    sites, comparisons = dict.fromkeys(weights.free, SiteReport(Verdict.POOR)), {}
     verdict = Verdict.POOR
     if weights.khat < weights.threshold and weights.kl < ROUGH_KL:
         shares = softmax(np.nan_to_num(weights.log_weights, nan=-np.inf))
-        comparisons = {name: Comparison(free, free, shares) for name, free in weights.free.items()}
+        comparisons = {
+            name: draws.comparison(name, free, free, shares) for name, free in weights.free.items()
+        }
         sites = {name: each.report(1 / np.sum(shares**2)) for name, each in comparisons.items()}
         is_close = weights.kl < GOOD_KL and all(s.is_within(GOOD_ERRORS) for s in sites.values())
         verdict = Verdict.GOOD if is_close else Verdict.ROUGH
-    found = Posterior(verdict, weights, sites, comparisons, rivals)
-
-    if prepared and (refine or verdict != Verdict.GOOD):
-        bar.set_description_str("chains")
-        host_map, more = prepared.make_map()
-        target = Target(prepared.gradients, host_map)
-        rng = np.random.default_rng([*words_of(rng_key), 2])
-        if chains := run_chains(target, prepared.packing, draws.tracked, rng, bar):
-            found = _corrected(found, chains, prepared.packing, draws.tracked)
-            found = dataclasses.replace(found, rivals=tuple(dict.fromkeys(rivals + more)))
-        else:
-            reason = "none of the map's draws has a finite density"
-    found = dataclasses.replace(found, no_chains="" if verdict == Verdict.GOOD else reason)
-    return _with_discrete_sites(found, fitted)
+    return Posterior(verdict, weights, sites, comparisons, rivals)
 
 
-def _prepare(fitted: Fitted, rng_key: jax.Array, is_forced: bool) -> _Prepared:
-    """The chains get their map from the density, whoever fitted the guide."""
-    draws, sites = fitted.draws, fitted.traced.description.of_kind("continuous")
-    if not draws.tracked:
-        raise _NoChains("the model has no continuous latents")
-    if isinstance(draws, MappedDraws):
-        gradients, packing, own = draws.gradients, draws.packing, draws.map
-    else:
-        try:
-            joint: Joint | None = None if draws.mean_field else fitted.retraced()[1]
-        except ValueError:  # Their values cannot be listed.
-            joint = None
-        if joint is None or joint.treatment.mean_field:
-            raise _NoChains("some discrete latents cannot be summed out")
-        packing, own = Packing.of({name: site.free_shape for name, site in sites.items()}), None
-        gradients = Gradients(fitted.call, Flat(joint, {}, packing))
-    if (excess := LEAST_GRADIENTS * gradients.cost / MOST_TIME) > 1 and not is_forced:
-        raise _NoChains(
-            f"they would take {LEAST_GRADIENTS:,} gradients or more on all the data, "
-            f"{excess:.2g} times the budget; refine=True runs them"
-        )
-
-    def make_map() -> tuple[HostMap, tuple[str, ...]]:
-        if own:
-            return own, ()
-        mean, sd = draws.moments(rng_key, packing)
-        density = trace_density(fitted.traced.run, places=True).density
-        place = from_priors(fitted.call, density, packing)
-        starts = Starts(density.description, packing, place, mean, words_of(rng_key), gradients)
-        try:
-            built = Builder(density, gradients, starts, lambda _: None)(None, 0)
-        except NoMap:
-            return HostMap(Transport.diagonal(mean, sd)), ()
-        return HostMap(built.transport), built.rivals
-
-    return _Prepared(gradients, packing, make_map)
-
-
-def _corrected(
-    found: Posterior, chains: Chains, packing: Packing, tracked: dict[str, np.ndarray]
+def _refined(
+    found: Posterior, refinement: Refinement, request: Request, budget: Budget
 ) -> Posterior:
-    sites, comparisons = {}, {}
-    for name, free in found.weights.free.items():
-        better = chains.draws.latents[..., packing.entries[name].ravel()[tracked[name]]]
-        better, mixing = better.reshape(-1, free.shape[1]).astype(float), chains.mixing[name]
-        comparisons[name] = Comparison(free, better, np.full(len(better), 1 / len(better)))
-        site = comparisons[name].report(mixing.ess)
+    usual, is_forced = (
+        USUAL_GRADIENTS * refinement.gradients.cost,
+        request.refine or budget.deadline,
+    )
+    costly = found.but(
+        no_chains=f"they would take about {usual / 1e9:,.0f} seconds", seconds_needed=usual / 1e9
+    )
+    if usual > _GLANCES * budget.work and not (is_forced or refinement.has_own_map):
+        return costly
+    budget.bar.set_description_str("chains")
+    rounds, sampler = refinement.rounds(budget), found.sampler
+    is_affordable, budget.work = usual <= budget.work, max(budget.work, 3 * usual)
+    if sampler is None:
+        try:
+            sampler, rivals = refinement.start(request.rng_key, budget)
+        except NoChains as error:
+            return found.but(no_chains=str(error))
+        found = found.but(sampler=sampler, rivals=tuple(dict.fromkeys(found.rivals + rivals)))
+        if usual > BUDGET / _GLANCES and not request.refine:
+            glance(sampler, budget)
+            if min(sampler.counts) > 1 and sampler.divergent <= MOST_DIVERGENT:
+                sites, comparisons = compare(
+                    refinement, sampler, found.weights.free, request.rng_key
+                )
+                verdict = Verdict.worst(site.verdict for site in sites.values())
+                found = found.but(verdict=verdict, sites=sites, comparisons=comparisons)
+                if verdict == Verdict.ROUGH:
+                    return found
+            if not (is_affordable or is_forced):
+                return found.but(no_chains=costly.no_chains, seconds_needed=costly.seconds_needed)
+    chains = rounds(sampler)
+    needed = 0 if chains.have_mixed else max(chains.work_left, usual) / 1e9
+    found = found.but(sampler=chains.sampler, seconds_needed=needed)
+    if chains.draws is None:
+        return found.but(
+            no_chains="the time ran out before they were tuned", seconds_needed=usual / 1e9
+        )
+    return _corrected(found.but(chains=chains, packing=refinement.packing), chains, refinement)
+
+
+def _corrected(found: Posterior, chains: Chains, refinement: Refinement) -> Posterior:
+    assert chains.draws
+    sites, comparisons, tracked = {}, {}, refinement.fitted.draws.tracked
+    for name, mixing in chains.mixing.items():
+        site = SiteReport(Verdict.CORRECTED)
+        if (free := found.weights.free.get(name)) is not None:
+            at = refinement.packing.entries[name].ravel()[tracked[name]]
+            better = chains.draws.latents[..., at].reshape(-1, len(at)).astype(float)
+            comparisons[name] = refinement.fitted.draws.comparison(name, free, better)
+            site = comparisons[name].report(min(mixing.ess, len(better)))
+        elif mixing.suffices:  # A deterministic site is shown only if it failed.
+            continue
         verdict = Verdict.GOOD if site.verdict == Verdict.GOOD else Verdict.CORRECTED
-        if not mixing.suffices or chains.divergent > MOST_DIVERGENT:
-            verdict = Verdict.POOR
-        sites[name] = dataclasses.replace(site, verdict=verdict, ess=mixing.ess, rhat=mixing.rhat)
+        verdict = verdict if mixing.suffices and chains.is_calm else Verdict.POOR
+        sites[name] = dataclasses.replace(
+            site, verdict=verdict, ess=mixing.ess, rhat=mixing.rhat, has_mixed=mixing.suffices
+        )
     verdict = Verdict.worst([Verdict.CORRECTED, *(site.verdict for site in sites.values())])
-    return Posterior(verdict, found.weights, sites, comparisons, found.rivals, chains, packing)
+    return found.but(verdict=verdict, sites=sites, comparisons=comparisons)
 
 
 def _with_discrete_sites(found: Posterior, fitted: Fitted) -> Posterior:
@@ -192,9 +214,7 @@ def _with_discrete_sites(found: Posterior, fitted: Fitted) -> Posterior:
     doubtful = *found.rivals, *fitted.draws.mean_field
     for name in doubtful:
         sites[name] = dataclasses.replace(sites.get(name, SiteReport(worst)), verdict=Verdict.POOR)
-    return dataclasses.replace(
-        found, sites=sites, verdict=Verdict.POOR if doubtful else found.verdict
-    )
+    return found.but(sites=sites, verdict=Verdict.POOR if doubtful else found.verdict)
 
 
 def _digest(tree: object) -> Hashable:

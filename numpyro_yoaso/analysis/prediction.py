@@ -16,6 +16,7 @@ from numpyro_yoaso.analysis.observations import Factors
 from numpyro_yoaso.analysis.prediction_plan import Prediction
 from numpyro_yoaso.analysis.saved import params_from
 from numpyro_yoaso.core.compat import arviz_container, arviz_groups
+from numpyro_yoaso.core.errors import warn_of_draws
 from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.core.options import check_no_collision
 from numpyro_yoaso.core.staging import Compiler, shapes_of, stage
@@ -84,6 +85,8 @@ def predict(
     options = {"coords": coords, "dims": dims, "var_names": var_names, "rng_key": rng_key}
     check_no_collision(model, [name for name, v in options.items() if v is not None], "predict")
     extend, redraw = ([names] if isinstance(names, str) else names for names in (extend, redraw))
+    if not data.attrs.get("ok", True):
+        warn_of_draws(f"their verdict was {data.attrs.get('verdict')!r}. diagnose says why.", 3)
     posterior = groups["posterior"].transpose(*SAMPLE_DIMS, ...)
     outcomes = {*groups.get("observed_data", ()), *groups.get("log_likelihood", ())}
     call, chains = Compiler.of(model), posterior.sizes["chain"]

@@ -27,11 +27,13 @@ class Wanted:
         values: The latent and deterministic sites.
         terms: By observed site, those that add up to its log likelihood.
         replicas: The observed sites to draw anew.
+        priors: The latents whose log density is wanted, and the factors whose sum is.
     """
 
     values: tuple[str, ...]
     terms: tuple[tuple[str, tuple[str, ...]], ...]
     replicas: tuple[str, ...] = ()
+    priors: tuple[str, ...] = ()
 
 
 def levels_of(seed: jax.Array) -> Levels:
@@ -48,13 +50,17 @@ def of_a_draw(
 ) -> dict[str, Arrays]:
     """By ArviZ's group. `lp` has terms that sum to the model's log density."""
     draw = joint.complete(inputs := held | inputs, levels_of(seed))
-    found = joint.density(draw.inputs, seed)
+    found, latents = joint.density(draw.inputs, seed), joint.density.description.latents
     return {
         "posterior": {name: found["value"][name] for name in wanted.values},
         "log_likelihood": {
             n: log_likelihood(draw, found["log_prob"], own) for n, own in wanted.terms
         },
         "posterior_predictive": {name: found["replica"][name] for name in wanted.replicas},
+        "log_prior": {
+            n: found["log_prob"][n] if n in latents else found["log_prob"][n].sum()
+            for n in wanted.priors
+        },
         "sample_stats": {"lp": block_sums(joint.terms(inputs, seed, has_volume=False))},
     }
 

@@ -1,22 +1,19 @@
-"""The measurements of a fit, the verdict that follows from them, and its wording."""
+"""The measurements of a fit, and the verdict that follows from them."""
 
 import dataclasses
 import functools
 import math
-import textwrap
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
 
+from numpyro_yoaso.analysis import wording
 from numpyro_yoaso.analysis.comparison import TOLERABLE_ERRORS, Comparison, SiteReport, Verdict
 from numpyro_yoaso.analysis.draws import GuideDraws
 from numpyro_yoaso.analysis.posterior import Posterior
 from numpyro_yoaso.core.results import Failure, Result
-
-_ROWS = 12  # of the table of sites
-_WORDS = {Verdict.GOOD: "good as it is", Verdict.POOR: "not to be trusted"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,7 +34,7 @@ class Diagnosis:
         elbo_se: Its Monte Carlo standard error.
         log_evidence: The importance-sampling estimate of log p(data). It tends to be too low when
             `khat` is above its threshold.
-        log_evidence_se: Its Monte Carlo standard error, too low in the same case.
+        log_evidence_se: Its standard error, with what the weights' tail may hide.
         khat: The Pareto shape of the importance weights, averaged over the repeats.
         khat_sd: Its standard deviation over the repeats.
         khat_threshold: The highest `khat` at which the weights can be trusted.
@@ -47,12 +44,14 @@ class Diagnosis:
         point_masses: Latents that the guide holds at one value. With any, `khat` is infinite and
             `elbo` is no bound on the evidence.
         approximated_discrete: The discrete latents that are not summed out exactly.
-        sites: A `SiteReport` for each latent site.
+        sites: A `SiteReport` for each latent site, and for a deterministic one that has not mixed.
         rivals: The sites in which `fit` found another mode of comparable mass.
         mean_field: The discrete latents that the default guide could not sum out.
         num_gradients: How many the chains took. 0 if they did not run.
-        divergent: The share of their transitions that diverged.
-        no_chains: Why they did not run, if the guide needed them.
+        num_transitions: How many they made after their tuning.
+        num_divergent: How many of those diverged somewhere along their path.
+        no_chains: Why they did not run or could not, if the guide needed them.
+        seconds_needed: Roughly, for chains that the budget cut short or left out. Otherwise 0.
         comparisons: The draws behind `sites`, for `plot_sites`.
     """
 
@@ -80,8 +79,10 @@ class Diagnosis:
     rivals: tuple[str, ...]
     mean_field: tuple[str, ...]
     num_gradients: int
-    divergent: float
+    num_transitions: int
+    num_divergent: int
     no_chains: str
+    seconds_needed: float
     comparisons: dict[str, Comparison] = dataclasses.field(compare=False)
     _deviance: Callable[[], tuple[float, float]] = dataclasses.field(compare=False)
 
@@ -94,7 +95,7 @@ class Diagnosis:
         deviance: Callable[[], tuple[float, float]],
     ) -> "Diagnosis":
         """Put the record of a fit and its posterior together."""
-        weights, chains = posterior.weights, posterior.chains
+        weights, sampler = posterior.weights, posterior.sampler
         losses, is_ours = np.asarray(result.losses, np.float64), isinstance(result, Result)
         converged = result.converged if is_ours else None
         accepted = np.asarray(result.trace.accepted) if is_ours else ()
@@ -123,8 +124,10 @@ class Diagnosis:
             sites=dict(posterior.sites),
             rivals=posterior.rivals,
             mean_field=draws.mean_field,
-            num_gradients=chains.num_gradients if chains else 0,
-            divergent=chains.divergent if chains else 0.0,
+            num_gradients=posterior.num_gradients,
+            num_transitions=sum(sampler.counts) if sampler else 0,
+            num_divergent=sampler.num_divergent if sampler else 0,
+            seconds_needed=posterior.seconds_needed,
             no_chains=posterior.no_chains,
             comparisons=dict(posterior.comparisons),
             _deviance=functools.cache(deviance),
@@ -148,8 +151,10 @@ class Diagnosis:
         """The log evidence less the ELBO, which estimates KL(guide || posterior) in nats."""
         return self.log_evidence - self.elbo
 
-    def _sites_that_are(self, verdict: Verdict) -> tuple[str, ...]:
-        return tuple(name for name, site in self.sites.items() if site.verdict == verdict)
+    @property
+    def divergent(self) -> float:
+        """The share of the chains' transitions that diverged."""
+        return self.num_divergent / max(self.num_transitions, 1)
 
     @property
     def ok(self) -> bool:
@@ -165,115 +170,15 @@ class Diagnosis:
     @property
     def advice(self) -> tuple[str, ...]:
         """What to try next, most urgent first. Empty if there is nothing to improve."""
-        if self.verdict == Verdict.CORRECTED and self.ok:
-            return ()
-        steps = []
-        if self.converged is False:
-            steps.append("Get the fit to converge first.")
-        elif self.still_improving:
-            steps.append("Run more steps: the loss was still falling.")
-        if self.num_skipped > 0.01 * self.num_steps or self.num_invalid:
-            steps.append(
-                "Find what is not finite: look for NaN in the data, for overflow, and for a latent "
-                "whose prior allows values that the data rule out."
-            )
-        if self.rivals:
-            steps.append(
-                f"Rule out all modes but one by a prior or a constraint on {_names(self.rivals)}, "
-                "or fit each from its own init_params."
-            )
-        if self.mean_field:
-            steps.append(
-                f"Sum {_names(self.mean_field)} out in the model, or use DiscreteHMCGibbs."
-            )
-        if self.point_masses:
-            steps.append("Use a guide with a spread, such as AutoMixed or AutoNormal.")
-        elif self.num_gradients and not self.rivals and self.verdict == Verdict.POOR:
-            steps.append(
-                f"Give {_names(self._sites_that_are(Verdict.POOR))} a tighter prior or another "
-                "parameterization, or run NUTS for longer than its default."
-            )
-        elif self.verdict == Verdict.ROUGH and not self.num_invalid:
-            steps.append("Correct the draws with to_arviz(..., refine=True) or resample=True.")
-        elif self.verdict == Verdict.POOR and not (self.rivals or self.mean_field):
-            steps.append("Pass refine=True, to measure each site's error and correct it.")
-        return tuple(steps)
+        return wording.advice(self)
 
-    def _finding(self) -> str:
-        if self.rivals:
-            return f"another mode of comparable mass differs in {_names(self.rivals)}"
-        if self.mean_field:
-            return f"{_names(self.mean_field)} is mean-field, which can miss other combinations"
-        if self.verdict == Verdict.CORRECTED:
-            return "chains from the guide's draws have mixed, and to_arviz gives theirs"
-        if self.num_gradients:
-            return (
-                f"the chains are not to be trusted for {_names(self._sites_that_are(Verdict.POOR))}"
-            )
-        if self.num_invalid:
-            return f"{self.num_invalid} of {self.num_draws} draws have no finite log density"
-        if self.point_masses:
-            return f"the guide is a point estimate of {_names(self.point_masses)}"
-        if self.khat >= self.khat_threshold:
-            return "the importance weights cannot clear the guide: it may be off, or too narrow"
-        if self.verdict == Verdict.GOOD:
-            return "the guide is close to the posterior"
-        return f"the guide covers the posterior, but is {self.kl:.2f} nats from it"
-
-    def _table(self) -> list[str]:
-        """The sites, or the worst of them."""
-        order = [*reversed(Verdict)]
-        worst = sorted(self.sites, key=lambda name: order.index(self.sites[name].verdict))[:_ROWS]
-        width = max([12, *map(len, worst)]) + 2
-        lines = [f"{'Site':<{width}}{'Draws':<19}{'Mean error':>11}{'Sd ratio':>10}{'ESS':>7}"]
-        for name in (name for name in self.sites if name in worst):
-            site = self.sites[name]
-            figures = f"{site.mean_error:>11.2f}{site.sd_ratio:>10.2f}{site.ess:>7.0f}"
-            verdict = _WORDS.get(site.verdict, site.verdict)
-            lines.append(f"{name:<{width}}{verdict:<19}{figures.replace('nan', '  -')}")
-        return lines + [f"and {len(self.sites) - _ROWS} more"] * (len(self.sites) > _ROWS)
-
-    def _progress(self) -> str:
-        if self.converged is None:
-            return "not tested" + ("; the loss was still falling" if self.still_improving else "")
-        return "yes" if self.converged else f"no: {self.status}"
+    @property
+    def finding(self) -> str:
+        """The reason for the verdict."""
+        return wording.finding(self)
 
     def __repr__(self) -> str:
-        rate = self.acceptance_rate
-        accepted = "" if rate is None else f"{rate:.0%} accepted, "
-        evidence = _with_error(self.log_evidence, self.log_evidence_se)
-        if self.khat >= self.khat_threshold and math.isfinite(self.log_evidence):
-            evidence += ", probably too low"
-        khat = f"{self.khat:.2f}"
-        if math.isfinite(self.khat_sd):
-            khat += f" (sd {self.khat_sd:.2f} over {self.num_repeats} repeats)"
-        chains = f"left out: {self.no_chains}" if self.no_chains else ""
-        if self.num_gradients:
-            chains = f"{self.num_gradients:,} gradients, {self.divergent:.1%} divergent"
-        rows = [
-            ("Verdict", f"{self.verdict}: {self._finding()}"),
-            ("Converged", self._progress()),
-            ("Steps", f"{self.num_steps:,} ({accepted}{self.num_skipped:,} not finite)"),
-            ("Chains", chains),
-            ("ELBO", _with_error(self.elbo, self.elbo_se)),
-            ("Log evidence", evidence),
-            ("Pareto k-hat", f"{khat}; should be below {self.khat_threshold:.2f}"),
-            ("Next", " ".join(self.advice) or "Check the model against the data."),
-        ]
-        summary = "\n".join(
-            textwrap.fill(text, 96, initial_indent=f"{label:<14}", subsequent_indent=" " * 14)
-            for label, text in rows
-            if text
-        )
-        return "\n".join([summary, "", *self._table()]) if self.sites else summary
-
-
-def _with_error(value: float, error: float) -> str:
-    return f"{value:.3f} (se {error:.3f})" if math.isfinite(value) else f"{value}"
-
-
-def _names(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+        return wording.summary(self)
 
 
 def _is_falling(losses: np.ndarray) -> bool:

@@ -1,56 +1,69 @@
-"""Hamiltonian transitions of many lanes at once, which share their tuning."""
+"""One lane's Hamiltonian transition, which follows an unstable path again with shorter steps.
 
+It stays exact, since the move is made only if the way back needs steps as short (Modi, Barnett and
+Carpenter, 2024; Bou-Rabee et al., 2025).
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_yoaso.chains.metric import Metric
-from numpyro_yoaso.laplace.target import Point, Target
+from numpyro_yoaso.chains.integrator import Lane, Path, State
 
-_MOST_LEAPFROGS, _LONGEST_STEP = 256, 1.2
-_DIVERGENT_ENERGY = 1000.0  # as in Stan and NumPyro
-# A quarter turn of a standard normal gives an independent draw.
-_LENGTHS = 0.9, 2.6
+_MOST_STEPS, _MOST_REFINED = 256, 2048  # of a first path, and of any
+_REFINEMENTS = 1, 3, 9, 27, 81
+_JITTER = 0.3  # a share of a path's length
 
 
 class Tuning(NamedTuple):
-    """`aim` is the acceptance rate that the step size is tuned to."""
+    """`length` is in quarter turns, each of which gives a standard normal an independent draw."""
 
-    metric: Metric
     step_size: float
     length: float = 1.0
-    aim: float = 0.8
+
+
+class Statistics(NamedTuple):
+    """Those of a transition, under ArviZ's names."""
+
+    diverging: bool
+    acceptance_rate: float
+    energy: float
+    step_size: float
+    n_steps: int
 
 
 class Transition(NamedTuple):
-    point: Point
-    chance: np.ndarray  # of each lane's move
-    diverged: np.ndarray
-    num_steps: int
+    """`first_chance` is what the first path would have had alone. None if no step size would do."""
+
+    state: State
+    statistics: Statistics
+    first_chance: float | None
 
 
-def transition(target: Target, tuning: Tuning, old: Point, rng: np.random.Generator) -> Transition:
-    (lanes, _), dtype, metric = old.position.shape, old.position.dtype, tuning.metric
-    count = np.ceil(tuning.length * rng.uniform(*_LENGTHS) / tuning.step_size)
-    count = int(np.clip(count, 1, _MOST_LEAPFROGS))
-    # Now and then a much shorter step lets a chain into, and out of, a funnel's neck.
-    shares = rng.uniform(0.7, 1.15, lanes) * np.where(rng.random(lanes) < 0.1, 0.3, 1)
-    step = (tuning.step_size * shares[:, None]).astype(dtype)
-    first = rng.standard_normal(old.position.shape, dtype)
-    new, momentum = old, first + step / 2 * metric.force(old.grad)
-    for left in reversed(range(count)):
-        new = target(new.position + step * metric.velocity(momentum))
-        momentum += (step if left else step / 2) * metric.force(new.grad)
-
-    kinetic = np.sum((momentum - first) * (momentum + first), 1, dtype=float) / 2
-    rise = np.nan_to_num(new.energy - old.energy + kinetic, nan=np.inf, neginf=np.inf)
-    chance = np.exp(-np.maximum(rise, 0))
-    moves = rng.random(lanes) < chance
-    point = Point(*(np.where(moves, a.T, b.T).T for a, b in zip(new, old, strict=True)))
-    return Transition(point, chance, rise > _DIVERGENT_ENERGY, count)
-
-
-def with_step_tuned(tuning: Tuning, chance: float, count: int) -> Tuning:
-    """After transition number `count` had this mean chance of acceptance."""
-    change = np.exp((chance - tuning.aim) * 2 / np.sqrt(1 + count / 2))
-    return tuning._replace(step_size=min(tuning.step_size * change, _LONGEST_STEP))
+def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[Transition]:
+    jitter, coin = rng.random(2).tolist()
+    mean = min(tuning.length * np.pi / 2, _MOST_STEPS * tuning.step_size)
+    # Past a quarter turn, lengths vary widely: a half turn would only mirror a Gaussian's draws.
+    length = mean + (2 * jitter - 1) * max(_JITTER * mean, mean - np.pi / 2 * (1 - _JITTER))
+    count, steps = math.ceil(length / tuning.step_size), 0
+    momentum = rng.standard_normal(len(start.place), start.place.dtype)
+    for level, by in enumerate(r for r in _REFINEMENTS if r * count <= _MOST_REFINED):  # noqa: B007
+        end = yield Path(start, momentum, length / (by * count), by * count)
+        steps += end.num_steps
+        if end.is_stable:
+            break
+    chance = math.exp(-max(end.rise, 0)) if end.is_stable else 0.0
+    for coarser in _REFINEMENTS[: level * (coin < chance)]:
+        back = yield Path(end.state, -end.momentum, length / (coarser * count), coarser * count)
+        steps += back.num_steps
+        if back.is_stable:
+            chance = 0.0
+            break
+    moves = coin < chance
+    # A region that the model rules out is no fault of the integrator.
+    diverged = not end.is_stable and end.state.potential != np.inf
+    energy = end.energy if moves else start.potential + float(momentum @ momentum) / 2
+    statistics = Statistics(diverged, chance, energy, length / (by * count), steps)
+    first_chance = chance * (not level) if end.is_stable else None
+    return Transition(end.state if moves else start, statistics, first_chance)

@@ -1,64 +1,140 @@
 """A mass matrix from draws and their gradients, after Seyboldt, Carlson and Carpenter's nutpie.
 
 Draws show the wide directions and gradients the narrow ones. The geometric mean of the two
-estimates is exact for a Gaussian, from far fewer draws than either needs alone.
+estimates is exact for a Gaussian, from far fewer draws than either needs alone. An entry with a
+long tail, which a path of any one length crosses slowly, is first bent toward a normal shape.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
-_MOST_DIRECTIONS = 96
+from numpyro_yoaso.laplace.curves import KNOTS, warp
+from numpyro_yoaso.laplace.target import Target
+
+_MOST_DIRECTIONS, _MOST_BENDS = 96, 6
 _NOTABLE = np.log(1.3)  # a factor on an sd
+_LONG_TAIL = 1.8  # times as wide as the middle
+_DRAWS_TO_BEND = 400
+
+
+class Bends(NamedTuple):
+    """These entries are their medians plus a monotone curve of a normal variable."""
+
+    entries: np.ndarray
+    medians: np.ndarray
+    slopes: np.ndarray
+
+    @classmethod
+    def learn(cls, draws: np.ndarray) -> "Bends | None":
+        if len(draws) < _DRAWS_TO_BEND:
+            return None
+        quantiles = np.sort(draws, 0)[(ndtr(KNOTS[1:] - 0.5) * len(draws)).astype(int)]
+        slopes = np.diff(quantiles, axis=0).T
+        slopes = np.maximum(slopes, slopes[:, 2:3] / 3)
+        tails = np.nan_to_num(slopes[:, [0, -1]].max(1) / slopes[:, 2], posinf=0)
+        # A bend shortens the steps, so only the slowest entries get one.
+        jumps = np.square(np.diff(draws, axis=0)).mean(0) / draws.var(0)
+        slowest = np.argsort(jumps)[:_MOST_BENDS]
+        entries = slowest[(tails[slowest] > _LONG_TAIL) & (jumps[slowest] < 0.7 * np.median(jumps))]
+        # The draws seldom show all of a tail, so it is taken to go on widening.
+        slopes = slopes[entries]
+        ends = slopes[:, [0, -1]] * (slopes[:, [0, -1]] / slopes[:, [1, -2]]).clip(1, 4)
+        slopes = np.hstack([ends[:, :1], slopes, ends[:, 1:]])
+        return cls(entries, np.median(draws[:, entries], 0), slopes) if len(entries) else None
+
+    def undo(self, draws: np.ndarray, grads: np.ndarray) -> None:
+        """In place, and near enough to learn from and to start at."""
+        grid = np.linspace(-12, 12, 241)
+        curves = self.medians + warp(grid[:, None], self.slopes)[0]
+        for entry, curve in zip(self.entries, curves.T, strict=True):
+            draws[:, entry] = np.interp(draws[:, entry], curve, grid)
+        _, slope, bend = warp(draws[:, self.entries], self.slopes)
+        grads[:, self.entries] = grads[:, self.entries] * slope + bend / slope
 
 
 class Metric(NamedTuple):
-    """Takes unit momenta to velocities: some directions are stretched, then each entry scaled."""
+    """From unit noise to positions: some directions are stretched, each entry scaled, a few bent."""
 
+    centre: np.ndarray
     scale: np.ndarray
     directions: np.ndarray
     stretches: np.ndarray  # less 1
+    bends: Bends | None = None
 
     @classmethod
-    def diagonal(cls, scale: np.ndarray) -> "Metric":
-        return cls(scale, np.zeros((0, len(scale)), scale.dtype), scale[:0])
+    def unit(cls, size: int, dtype: np.dtype) -> "Metric":
+        zeros = np.zeros(size, dtype)
+        return cls(zeros, zeros + 1, np.zeros((0, size), dtype), zeros[:0])
 
     @classmethod
-    def learn(cls, draws: np.ndarray, grads: np.ndarray) -> "Metric":
-        dtype, (count, size) = draws.dtype, draws.shape
-        draws, grads = (a - a.mean(0, dtype=float) for a in (draws, grads))
-        scale = np.nan_to_num(np.sqrt(draws.std(0) / grads.std(0)), nan=1, posinf=1).clip(
-            1e-12, 1e12
+    def learn(cls, draws: np.ndarray, grads: np.ndarray) -> tuple["Metric", np.ndarray]:
+        """With the noise that it takes to those draws."""
+        dtype, bends = draws.dtype, Bends.learn(draws)
+        draws, grads = draws.astype(float), grads.astype(float)
+        if bends:
+            bends.undo(draws, grads)
+        centre, slope = draws.mean(0), grads.mean(0)
+        found = centre, *_geometric_mean(draws - centre, grads - slope)
+        centre, scale, directions, stretches = (np.ascontiguousarray(a, dtype) for a in found)
+        metric = cls(centre, scale, directions, stretches)
+        # The gradients' mean would be 0 but for the same noise as is in the draws'.
+        shift = metric._stretch(metric.scale * slope, metric.stretches).clip(-1, 1)
+        metric = metric._replace(centre=metric._unbent(shift).astype(dtype), bends=bends)
+        noise = metric._stretch(
+            (draws - metric.centre) / metric.scale, 1 / (1 + metric.stretches) - 1
         )
-        sides = draws / scale, grads * scale
-        basis = np.eye(size)
-        if 3 * size > count:
-            # Sampling noise alone spreads the eigenvalues up to the Marchenko-Pastur edge.
-            edge = 1.5 * (1 + np.sqrt(size / count)) ** 2
-            basis = np.linalg.qr(np.vstack([_leading(side, edge) for side in sides]).T)[0]
-        wide, narrow = (
-            own.T @ own / count + 1e-6 * np.eye(basis.shape[1])
-            for own in (side @ basis for side in sides)
-        )
-        root = np.linalg.cholesky(narrow)
-        values, vectors = np.linalg.eigh(root.T @ wide @ root)
-        half = np.linalg.solve(root.T, vectors * np.maximum(values, 1e-12) ** 0.25)
-        values, vectors = np.linalg.eigh(half @ half.T)
-        logs = np.log(np.maximum(values, 1e-12)) / 2
-        kept = np.argsort(-np.abs(logs))[: min(np.sum(np.abs(logs) > _NOTABLE), _MOST_DIRECTIONS)]
-        found = scale, (basis @ vectors[:, kept]).T, np.expm1(logs[kept])
-        return cls(*(np.ascontiguousarray(array, dtype) for array in found))
+        return metric, noise.astype(dtype)
 
-    def _stretch(self, rows: np.ndarray) -> np.ndarray:
-        if not len(self.stretches):
-            return rows
-        return rows + (rows @ self.directions.T * self.stretches) @ self.directions
+    def _stretch(self, rows: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return rows + (rows @ self.directions.T * by) @ self.directions if len(by) else rows
 
-    def velocity(self, momentum: np.ndarray) -> np.ndarray:
-        return self.scale * self._stretch(momentum)
+    def _unbent(self, noise: np.ndarray) -> np.ndarray:
+        return self.centre + self.scale * self._stretch(noise, self.stretches)
 
-    def force(self, grad: np.ndarray) -> np.ndarray:
-        return self._stretch(self.scale * grad)
+    def positions(self, noise: np.ndarray) -> np.ndarray:
+        positions = self._unbent(noise)
+        if self.bends:
+            entries, medians, slopes = self.bends
+            positions[:, entries] = medians + warp(positions[:, entries], slopes)[0]
+        return positions
+
+    def evaluate(self, target: Target, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The potential energy in the noise, and the force that a standard normal leaves over."""
+        positions = self._unbent(noise)
+        if self.bends:
+            entries, medians, slopes = self.bends
+            moves, slope, bend = warp(positions[:, entries], slopes)
+            positions[:, entries] = medians + moves
+        *_, potential, grad = target(positions)
+        if self.bends:
+            potential, grad = potential - np.log(slope).sum(1), grad.copy()
+            grad[:, entries] = grad[:, entries] * slope + bend / slope
+        return potential, self._stretch(self.scale * grad, self.stretches) + noise
+
+
+def _geometric_mean(draws: np.ndarray, grads: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The scale, directions and stretches, from centred rows."""
+    count, size = draws.shape
+    # Rare steep places are left to shorter steps.
+    grads = grads.clip(-(most := 3 * np.abs(grads).mean(0)), most)
+    scale = np.nan_to_num(np.sqrt(draws.std(0) / grads.std(0)), nan=1, posinf=1).clip(1e-12, 1e12)
+    sides, basis = (draws / scale, grads * scale), None
+    if 3 * size > count:
+        # Sampling noise alone spreads the eigenvalues up to the Marchenko-Pastur edge.
+        edge = 1.5 * (1 + np.sqrt(size / count)) ** 2
+        basis = np.linalg.qr(np.vstack([_leading(side, edge) for side in sides]).T)[0]
+        sides = sides[0] @ basis, sides[1] @ basis
+    wide, narrow = (own.T @ own / count + 1e-6 * np.eye(own.shape[1]) for own in sides)
+    root = np.linalg.cholesky(narrow)
+    values, vectors = np.linalg.eigh(root.T @ wide @ root)
+    half = np.linalg.solve(root.T, vectors * np.maximum(values, 1e-12) ** 0.25)
+    values, vectors = np.linalg.eigh(half @ half.T)
+    logs = np.log(np.maximum(values, 1e-12)) / 2
+    kept = np.argsort(-np.abs(logs))[: min(np.sum(np.abs(logs) > _NOTABLE), _MOST_DIRECTIONS)]
+    directions = vectors[:, kept] if basis is None else basis @ vectors[:, kept]
+    return scale, directions.T, np.expm1(logs[kept])
 
 
 def _leading(rows: np.ndarray, edge: float) -> np.ndarray:

@@ -1,257 +1,170 @@
-"""Short chains from a map's draws, run in rounds until they have mixed."""
+"""Which chains to run, and for how long: until an export of their draws would pass."""
 
-import copy
 import dataclasses
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_yoaso.chains.hamiltonian import Transition, Tuning, transition, with_step_tuned
-from numpyro_yoaso.chains.metric import Metric
-from numpyro_yoaso.chains.mixing import ENOUGH_ESS, MOST_DIVERGENT, Mixing
-from numpyro_yoaso.core.layout import Packing
+from numpyro_yoaso.chains.mixing import MOST_DIVERGENT, NUM_DRAWS, Mixing, thinning_for
+from numpyro_yoaso.chains.sampler import Draws, Sampler
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.build import on_the_host
-from numpyro_yoaso.laplace.target import Point, Target
 
-_TUNING, _BLOCK, _MOST_KEPT = 20, 64, 384  # transitions of each chain
-_MOST_ROUNDS = 30
-# About what the first round takes.
-LEAST_GRADIENTS = (_TUNING + _BLOCK) * 6 * LANES
-# The budget: in gradients, and in nanoseconds going by the trace.
-MOST_GRADIENTS, MOST_TIME = 1_000_000, 4e10
-# A cheaper map is kept, as it guards against funnels that a short round cannot show.
-_COSTLY_MAP = 5  # times the model's own gradient
-# One gentler round is tried for a few divergences, which are a funnel's only sign.
-_FEW_DIVERGENT = 0.01
+_WARM_UP, _PILOT = 8 * LANES, 32 * LANES  # transitions
+# The default budget, in nanoseconds going by the trace, so that a result repeats.
+BUDGET = 6e10
+USUAL_GRADIENTS = 8000  # under a good map
+_WORTH_A_TRIAL = 6  # times its cost, in work that is left
+_CLEAR_GAIN = 1.2  # A pilot is too short to show all that is slow about new chains.
+_COSTLY_MAP = 4  # times the model's own gradient
+_HOPELESS = 5  # budgets
 
-
-class Draws(NamedTuple):
-    """Kept draws, with the axes (chain, draw, ...)."""
-
-    latents: np.ndarray
-    diverging: np.ndarray  # the share of the transitions since the draw before
-    acceptance_rate: np.ndarray
-
-    def then(self, more: "Draws") -> "Draws":
-        return Draws(*(np.concatenate(both, 1) for both in zip(self, more, strict=True)))
+# From the latents of an export, to how well each site has mixed.
+Judge = Callable[[np.ndarray], dict[str, Mixing]]
 
 
 @dataclasses.dataclass
-class _Sampler:
-    """Chains on their way. Nothing outside this module sees one change."""
+class Budget:
+    """Until `deadline` by the clock if there is one, and otherwise `work` by the trace."""
 
-    target: Target
-    tuning: Tuning
-    point: Point
-    rng: np.random.Generator
-    thinning: int = 1
+    bar: tqdm
+    work: float
+    deadline: float | None = None
     num_gradients: int = 0
-    time: float = 0.0
-    seen: tuple[Point, ...] = ()  # the latest points, to learn a metric from
+    spent: float = 0.0
 
-    @property
-    def gradients_left(self) -> float:
-        by_time = (MOST_TIME - self.time) / self.target.cost
-        by_time = max(by_time, 3 * LEAST_GRADIENTS - self.num_gradients)
-        return min(MOST_GRADIENTS - self.num_gradients, by_time)
-
-    def _advance(self, bar: tqdm) -> Transition:
-        done = transition(self.target, self.tuning, self.point, self.rng)
-        self.point, self.seen = done.point, (*self.seen[1 - _BLOCK :], done.point)
-        self.num_gradients += done.num_steps * LANES
-        self.time += done.num_steps * LANES * self.target.cost
-        bar.update()
-        return done
-
-    def tune(self, count: int, bar: tqdm) -> None:
-        chances = []
-        for number in range(count):
-            chances.append(self._advance(bar).chance)
-            self.tuning = with_step_tuned(self.tuning, chances[-1].mean(), number)
-            if number == count // 2:
-                # A chain that a wild draw of the map left stranded starts again from another.
-                rates = np.mean(chances[-8:], 0)
-                is_stranded = rates < 0.1 * rates.max()
-                self.point = self.point.lanes(
-                    np.where(is_stranded, np.argmax(rates), np.arange(LANES))
-                )
-                self.seen = ()
-
-    def learn_metric(self) -> None:
-        draws, grads = (
-            np.concatenate([getattr(p, f) for p in self.seen]) for f in ("position", "grad")
-        )
-        self.tuning = self.tuning._replace(metric=Metric.learn(draws, grads))
-
-    def without_map(self) -> "_Sampler":
-        """At the same points, with a metric that is learned from them."""
-        plain = Target(self.target.gradients, None)
-        seen = tuple(plain(point.latents) for point in self.seen)
-        tuning = Tuning(self.tuning.metric, self.tuning.step_size / 2)
-        sampler = dataclasses.replace(self, target=plain, tuning=tuning, point=seen[-1], seen=seen)
-        sampler.learn_metric()
-        return sampler
-
-    def sample(self, count: int, bar: tqdm) -> Draws:
-        records = []
-        for _ in range(count):
-            steps = [self._advance(bar) for _ in range(self.thinning)]
-            diverged, chances = np.mean([(s.diverged, s.chance) for s in steps], 0)
-            records.append((self.point.latents, diverged, chances))
-        return Draws(*(np.stack(arrays, 1) for arrays in zip(*records, strict=True)))
+    def __call__(self, num_gradients: int, work: float) -> bool:
+        self.num_gradients, self.spent = self.num_gradients + num_gradients, self.spent + work
+        self.bar.update(num_gradients)
+        return time.monotonic() < self.deadline if self.deadline else self.spent < self.work
 
 
 @dataclasses.dataclass(frozen=True)
 class Chains:
-    """The last round of chains.
+    """Chains as far as they got.
 
     Attributes:
-        mixing: That of each site.
-        num_gradients: Those of all the rounds.
+        draws: Those of an export of the default size. None if the budget ended before any.
+        mixing: That of each site in them.
+        work_left: Roughly, the nanoseconds that they would need in order to mix.
     """
 
-    draws: Draws
+    draws: Draws | None
     mixing: dict[str, Mixing]
-    num_gradients: int
-    _sampler: _Sampler
+    work_left: float
+    sampler: Sampler
 
     @property
-    def divergent(self) -> float:
-        """The share of the transitions that diverged."""
-        return float(self.draws.diverging.mean())
-
-    @property
-    def ess(self) -> float:
-        """That of the worst site."""
-        return min(site.ess for site in self.mixing.values())
+    def is_calm(self) -> bool:
+        shown = self.draws.statistics["diverging"].mean() if self.draws else 0
+        return max(shown, self.sampler.divergent) <= MOST_DIVERGENT
 
     @property
     def have_mixed(self) -> bool:
-        return all(site.suffices for site in self.mixing.values())
+        return bool(self.draws) and all(site.suffices for site in self.mixing.values())
 
     def take(self, count: int, bar: tqdm) -> Draws:
-        """`count` evenly spaced draws of each chain. A copy of them goes on if they have fewer."""
-        draws = self.draws
-        if (missing := count - draws.diverging.shape[1]) > 0:
-            sampler = dataclasses.replace(self._sampler, rng=copy.deepcopy(self._sampler.rng))
-            bar.reset(missing * sampler.thinning)
+        """A copy of chains that have mixed goes on, if they have fewer draws than that."""
+        sampler = self.sampler
+        if count > NUM_DRAWS and self.have_mixed:
+            sampler, budget = sampler.copy(), Budget(bar, math.inf)
+            sampler.most_kept += count
             with on_the_host():
-                draws = draws.then(sampler.sample(missing, bar))
-        starts = np.arange(count) * draws.diverging.shape[1] // count
-        diverging = np.logical_or.reduceat(draws.diverging > 0, starts, 1)
-        return Draws(*(array[:, starts] for array in draws))._replace(diverging=diverging)
+                while (short := count / LANES / min(map(len, sampler.kept))) > 1:
+                    sampler.sample(short * sum(sampler.counts), budget)
+        return sampler.take(count)
 
 
-class _Round(NamedTuple):
-    """A round so far. It began after `before` gradients, and its tuning ended after `tuned`."""
+class _Forecast(NamedTuple):
+    """How many transitions chains need in all."""
 
-    sampler: _Sampler
-    chains: Chains
-    before: int
-    tuned: int
+    sampler: Sampler
+    needed: float
 
     @property
-    def pace(self) -> float:
-        """Effective draws a nanosecond, going by the trace."""
-        cost = (self.chains.num_gradients - self.tuned) * self.sampler.target.cost
-        return self.chains.ess / cost
-
-    def is_hopeful(self, most_kept: int) -> bool:
-        return self.chains.ess * most_kept >= ENOUGH_ESS * self.chains.draws.diverging.shape[1]
+    def work(self) -> float:
+        """The nanoseconds that are left, going by the trace."""
+        done = max(sum(self.sampler.counts), 1)
+        return (self.needed / done - 1) * max(self.sampler.num_steps, 1) * self.sampler.cost
 
 
-class _Rounds(NamedTuple):
-    """`tracked` has, by site, the entries whose ESS is measured."""
+def _may_do_without_map(sampler: Sampler) -> bool:
+    """A map must pay for itself. But a cheap one guards against funnels that a pilot cannot show."""
+    gradients, host_map = sampler.target
+    if host_map is None:
+        return False
+    k, g, n = host_map.transport.sizes
+    return not (n and k + g) or host_map.cost > _COSTLY_MAP * gradients.cost
 
-    packing: Packing
-    tracked: Mapping[str, np.ndarray]
-    bar: tqdm
 
-    def _judged(self, sampler: _Sampler, draws: Draws) -> Chains:
-        sites, shape = self.packing.split(draws.latents), (*draws.diverging.shape, -1)
-        mixing = {n: Mixing.of(sites[n].reshape(shape), at) for n, at in self.tracked.items()}
-        return Chains(draws, mixing, sampler.num_gradients, sampler)
+def glance(sampler: Sampler, budget: Budget) -> None:
+    """The fewest transitions that can measure a guide."""
+    sampler.warm_up(_WARM_UP // 3, budget)
+    sampler.forget()
+    sampler.sample(_PILOT * 3 // 8, budget)
 
-    def begin(self, sampler: _Sampler) -> _Round:
-        before = sampler.num_gradients
-        self.bar.reset(_TUNING + _BLOCK * sampler.thinning)
-        sampler.tune(_TUNING, self.bar)
-        tuned = sampler.num_gradients
-        return _Round(
-            sampler, self._judged(sampler, sampler.sample(_BLOCK, self.bar)), before, tuned
-        )
 
-    def extend(self, now: _Round, most_divergent: float) -> _Round:
-        """With more draws, for as long as those may be enough."""
+class Rounds(NamedTuple):
+    """`watched` has the latents by which the work that is left is foreseen."""
+
+    judge: Judge
+    watched: np.ndarray
+    budget: Budget
+
+    def _forecast(self, sampler: Sampler) -> _Forecast:
+        if min(map(len, sampler.kept)) < 5:
+            return _Forecast(sampler, math.inf)
+        lanes = [np.array([place[self.watched] for place, _ in own], float) for own in sampler.kept]
+        return _Forecast(sampler, NUM_DRAWS * max(thinning_for(lanes) * sampler.stride, 1.1))
+
+    def _pilot(self, sampler: Sampler) -> _Forecast:
+        sampler.warm_up(_WARM_UP, self.budget)
+        sampler.forget()
+        sampler.sample(_PILOT, self.budget)
+        return self._forecast(sampler)
+
+    def _relearned(self, now: _Forecast) -> _Forecast:
+        """The chains that have the least work left, of these and some with a new metric."""
         sampler = now.sampler
-        while (count := now.chains.draws.diverging.shape[1]) < _MOST_KEPT:
-            # Draws that are made already count for going on.
-            is_hopeful = now.is_hopeful(min(3 * _BLOCK + count, _MOST_KEPT))
-            is_calm = now.chains.divergent <= most_divergent
-            if now.chains.have_mixed or not (is_hopeful and is_calm) or sampler.gradients_left < 0:
+        # The random walk of a slow entry shortens with the square of a path's length.
+        if _may_do_without_map(sampler):
+            plain = self._pilot(sampler.relearned(has_map=False, least_length=2))
+            if _CLEAR_GAIN * plain.work < now.work:
+                return plain
+        trial = self._pilot(sampler.relearned(least_length=2))
+        return trial if _CLEAR_GAIN * trial.work < now.work else now
+
+    @on_the_host()
+    def __call__(self, start: Sampler) -> Chains:
+        """From new lanes, or from where earlier ones ended, which stay as they are."""
+        budget, mixing, draws, sampler = self.budget, {}, None, start.copy()
+        now, learned_at = self._forecast(sampler), -math.inf
+        if now.needed == math.inf:
+            sampler.warm_up(_WARM_UP, budget)
+            now = self._pilot(sampler.relearned()) if budget(0, 0) else now
+        while budget(0, 0):
+            sampler, done = now.sampler, sum(now.sampler.counts)
+            is_slow = now.needed - done > max(_WORTH_A_TRIAL * (_WARM_UP + _PILOT), done)
+            if is_slow and budget.spent > 3 * learned_at:
+                now, learned_at = self._relearned(now), budget.spent
+            elif now.work > _HOPELESS * budget.work and not budget.deadline:
                 break
-            more = int(np.clip(count * (1.1 * ENOUGH_ESS / now.chains.ess - 1), count / 4, _BLOCK))
-            self.bar.total += more * sampler.thinning
-            draws = now.chains.draws.then(sampler.sample(more, self.bar))
-            now = now._replace(chains=self._judged(sampler, draws))
-        return now
-
-    def with_or_without_map(self, mapped: _Round) -> _Round:
-        """A map must pay for itself, in effective draws for their cost."""
-        target, most = mapped.sampler.target, max(mapped.chains.divergent, _FEW_DIVERGENT)
-        if target.cost < _COSTLY_MAP * target.gradients.cost or mapped.is_hopeful(2 * _BLOCK):
-            return mapped
-        plain = self.begin(mapped.sampler.without_map())
-        if plain.pace > mapped.pace and plain.chains.divergent <= most:
-            return plain
-        spent = plain.sampler.num_gradients - mapped.sampler.num_gradients
-        mapped.sampler.num_gradients += spent
-        return mapped._replace(before=mapped.before + spent, tuned=mapped.tuned + spent)
-
-
-def _start(target: Target, rng: np.random.Generator) -> _Sampler | None:
-    """At draws of the map that have a density. None if hardly any do."""
-    size, dtype, found = target.gradients.size, target.gradients.dtype, []
-    for _ in range(8):
-        point = target(rng.standard_normal((LANES, size), dtype))
-        found.append(point.lanes(np.isfinite(point.energy) & np.isfinite(point.grad).all(1)))
-        if (count := sum(len(each.energy) for each in found)) >= LANES:
-            break
-    if not count:
-        return None
-    point = Point(*map(np.concatenate, zip(*found, strict=True))).lanes(np.arange(LANES) % count)
-    return _Sampler(target, Tuning(Metric.diagonal(np.ones(size, dtype)), size**-0.25), point, rng)
-
-
-@on_the_host()
-def run_chains(
-    target: Target,
-    packing: Packing,
-    tracked: Mapping[str, np.ndarray],
-    rng: np.random.Generator,
-    bar: tqdm,
-) -> Chains | None:
-    """Go on until every site has mixed, or the budget is spent. None if no chain can start."""
-    if (sampler := _start(target, rng)) is None:
-        return None
-    rounds = _Rounds(packing, tracked, bar)
-    now, most_divergent = rounds.with_or_without_map(rounds.begin(sampler)), _FEW_DIVERGENT
-    for _ in range(_MOST_ROUNDS):
-        sampler, chains, before, _ = rounds.extend(now, most_divergent)
-        room = sampler.gradients_left / (sampler.num_gradients - before)
-        is_calm, most_divergent = chains.divergent <= most_divergent, MOST_DIVERGENT
-        if (chains.have_mixed and is_calm) or room < 1:
-            break
-        bar.set_postfix_str(f"least ESS {chains.ess:.0f}")
-        sampler.learn_metric()
-        effort, tuning = np.clip(ENOUGH_ESS / chains.ess, 1, min(4, room)), sampler.tuning
-        # A chain's random walk shortens with the square of a path's length, up to a full swing.
-        longer = min(effort**0.5, 3 / tuning.length)
-        aim = tuning.aim if is_calm else 1 - (1 - tuning.aim) * 0.6
-        sampler.tuning = tuning._replace(length=tuning.length * longer, aim=aim)
-        sampler.thinning = round(sampler.thinning * effort / longer**2)
-        now = rounds.begin(sampler)
-    return dataclasses.replace(chains, num_gradients=sampler.num_gradients)
+            elif now.needed > 6 * done:
+                sampler.sample(4 * done, budget)
+                now = self._forecast(sampler)
+            else:
+                sampler.sample(now.needed, budget)
+                mixing = self.judge((draws := sampler.take(NUM_DRAWS)).latents)
+                if all(site.suffices for site in mixing.values()):
+                    break
+                more = np.clip(max(site.lack for site in mixing.values()), 0.1, 1.5)
+                needed, draws = sum(sampler.counts) * (1 + more), None
+                now = self._forecast(sampler)._replace(needed=needed)
+                budget.bar.set_postfix_str(f"R-hat {max(m.rhat for m in mixing.values()):.3f}")
+        if draws is None and min(now.sampler.counts):
+            mixing = self.judge((draws := now.sampler.take(NUM_DRAWS)).latents)
+        return Chains(draws, mixing, now.work, now.sampler)

@@ -1,5 +1,6 @@
 """What a fit raises, and what it warns of."""
 
+import time
 import warnings
 from typing import Any
 
@@ -46,8 +47,22 @@ class Interrupted(KeyboardInterrupt):
         return type(self), (self.result,), vars(self)
 
 
+class OutOfTime(Exception):
+    """`max_seconds` have passed. No user sees it."""
+
+
+def check_deadline(deadline: float | None) -> None:
+    if deadline and time.monotonic() > deadline:
+        raise OutOfTime
+
+
 class ConvergenceWarning(UserWarning):
-    """`fit` ended without an accurate answer, or skipped many steps."""
+    """`fit` ended without an accurate answer or skipped many steps, or draws are not `ok`."""
+
+
+def warn_of_draws(why: str, stacklevel: int = 4) -> None:
+    message = f"These draws are not ok, and may be far from the posterior: {why}".rstrip()
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def warn_about(result: Result) -> None:

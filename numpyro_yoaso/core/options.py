@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,16 @@ def check_positive(name: str, value: Any) -> None:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and 0 < value < math.inf):
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
+
+
+def deadline_after(max_seconds: float | None) -> float | None:
+    """As a `time.monotonic()`."""
+    if max_seconds is None:
+        return None
+    check_positive("max_seconds", max_seconds)
+    if jax.process_count() > 1:
+        raise ValueError("max_seconds needs one process, as the clocks of several would disagree.")
+    return time.monotonic() + max_seconds
 
 
 def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
@@ -78,6 +89,6 @@ def check_fit_options(model: Callable, options: dict[str, Any], is_resuming: boo
     given = {name: value for name, value in options.items() if value is not None}
     check_no_collision(model, given, "fit")
     for name, value in given.items():
-        (check_positive if name == "tolerance" else check_count)(name, value)
+        (check_positive if name in ("tolerance", "max_seconds") else check_count)(name, value)
     if is_resuming and given.get("num_starts", 1) > 1:
         raise ValueError("init_state goes on from one start, so num_starts cannot be above 1.")

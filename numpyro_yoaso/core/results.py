@@ -28,6 +28,20 @@ class Trace(NamedTuple):
     skipped: jax.Array
 
 
+class Stage(NamedTuple):
+    """A part of building the default guide's map, such as one start.
+
+    Attributes:
+        name: As the progress bar shows it.
+        gradients: How many had been taken at each iteration.
+        elbos: That of its Gaussian given the hyperparameters, up to a constant.
+    """
+
+    name: str
+    gradients: tuple[int, ...]
+    elbos: tuple[float, ...]
+
+
 class Failure(enum.Enum):
     """Why a fit cannot end well, however many steps it takes."""
 
@@ -53,6 +67,7 @@ class Result(SVIRunResult):
         data_shapes: The shape of each array that was fitted, by argument name.
         rivals: The sites in which `fit` found another mode of comparable mass. Empty if none.
         failure: What no further steps could mend, if anything.
+        stages: How the default guide's map was built, before the steps. `plot_fit` shows them.
     """
 
     def __new__(cls, params: Params, state: Any, losses: jax.Array, *_: Any, **__: Any) -> "Result":
@@ -71,6 +86,7 @@ class Result(SVIRunResult):
         num_evaluations: int | None = None,
         rivals: tuple[str, ...] = (),
         failure: Failure | None = None,
+        stages: tuple[Stage, ...] = (),
     ) -> None:
         self.trace = trace
         self.converged = converged
@@ -80,6 +96,7 @@ class Result(SVIRunResult):
         self.num_evaluations = num_evaluations
         self.rivals = rivals
         self.failure = failure
+        self.stages = stages
 
     @property
     def num_steps(self) -> int:
@@ -101,7 +118,7 @@ class Result(SVIRunResult):
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         shapes = tuple(self.data_shapes.items())
         verdict = (self.converged, self.status, self.gap, shapes, self.num_evaluations, self.rivals)
-        return (*self, self.trace), (*verdict, self.failure)
+        return (*self, self.trace), (*verdict, self.failure, self.stages)
 
     @classmethod
     def tree_unflatten(cls, verdict: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Result":

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numpyro_yoaso.core.chunks import block_sums, in_batches, in_lanes, total
+from numpyro_yoaso.core.errors import check_deadline
 from numpyro_yoaso.core.jaxprs import has_own_derivatives
 from numpyro_yoaso.core.layout import Packing, floats
 from numpyro_yoaso.core.staging import Compiler, Staged, replicate, stage
@@ -72,6 +73,7 @@ class Gradients:
         cost: About how many nanoseconds a gradient takes, going by the trace.
         largest: How many values the largest array of a call holds.
         count: How many gradients were taken.
+        deadline: If set, a call after that `time.monotonic()` raises `OutOfTime`.
     """
 
     def __init__(self, call: Compiler, flat: Flat) -> None:
@@ -87,15 +89,23 @@ class Gradients:
         # A derivative rule of the user's own is no part of the trace until it has been used.
         given = stage(flat.__call__, points) if has_own_derivatives(program.jaxpr) else flat
         self._program = call.ahead(_side_by_side, given, points)
+        self.deadline: float | None = None
+
+    def until(self, deadline: float | None) -> "Gradients":
+        timed = copy.copy(self)
+        timed.deadline = deadline
+        return timed
 
     def holding(self, tail: np.ndarray) -> "Gradients":
         """As a function of the first entries alone."""
         held = copy.copy(self)
         held.size, held._tail = self.size - len(tail), tail
+        held.deadline = None
         return held
 
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each row, in float64, and its gradient."""
+        check_deadline(self.deadline)
         self.count += len(points)
         if len(self._tail):
             points = np.hstack(

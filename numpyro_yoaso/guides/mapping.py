@@ -12,6 +12,7 @@ from scipy.special import expit
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Packing, Params, namespace
+from numpyro_yoaso.core.results import Stage
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.density.density import Arrays, Density
 from numpyro_yoaso.density.gradients import Flat, Gradients
@@ -22,6 +23,7 @@ from numpyro_yoaso.guides.gaussian import Affine, Gaussian, unconstrained
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.transported import Transported
 from numpyro_yoaso.laplace.build import Builder, Built, NoMap
+from numpyro_yoaso.laplace.journal import Journal
 from numpyro_yoaso.laplace.starts import Starts, from_priors
 from numpyro_yoaso.laplace.transport import Table, Transport
 
@@ -34,12 +36,14 @@ class MapFrame(NamedTuple):
 
     Attributes:
         others: The model's own parameters, and the turns of its angles.
+        is_provisional: True if the time ran out before the map was made. A later fit makes it.
     """
 
     gaussian: Gaussian
     reference: Affine
     transport: Transport
     others: Params
+    is_provisional: bool | None = None
 
     def params(self, x: Table) -> Params:
         xp = namespace(x)
@@ -68,6 +72,7 @@ class Mapped(NamedTuple):
     divergence: float
     summary: str
     rivals: tuple[str, ...]
+    stages: tuple[Stage, ...]
 
 
 class Mapper:
@@ -109,21 +114,23 @@ class Mapper:
         init_params: Params,
         num_starts: int | None,
         announce: Callable[[str], None],
+        deadline: float | None,
     ) -> Mapped:
         gaussian, first = self.reading.gaussian, self._first(rng_key, init_loc_fn, init_params)
 
-        def build(gradients: Gradients) -> Built:
+        def build(gradients: Gradients) -> tuple[Built, Gradients, Journal]:
+            journal = Journal(gradients := gradients.until(deadline), announce)
             given = self.density.description, self.packing, self.place, first, words_of(rng_key)
-            builder = Builder(self.density, gradients, Starts(*given, gradients), announce)
-            return builder(num_starts, gaussian.joint.size)
+            builder = Builder(self.density, gradients, Starts(*given, gradients), journal)
+            return builder(num_starts, gaussian.joint.size), gradients, journal
 
-        built = build(gradients := self.gradients)
+        built, gradients, journal = build(self.gradients)
         if self.turns:  # Again, with each circle's cut opposite its angle's mode.
             for name, turn in self.turns.items():
                 entries = self.packing.entries[name]
                 angle = 2 * np.pi * expit(built.mean[entries]) - np.pi
                 self.turns[name], first[entries] = np.asarray(angle, turn.dtype), 0
-            built = build(gradients := self._gradients())
+            built, gradients, journal = build(self._gradients())
 
         others: Params = {key: self.turns[name] for name, key in self.reading.turn_names.items()}
         if self.parameters.size:
@@ -134,9 +141,12 @@ class Mapper:
         reference = Affine(built.mean, np.linalg.cholesky(covariance), built.sd[len(covariance) :])
         frame = MapFrame(gaussian, reference, built.transport, others)
         frame = jax.device_put(jax.tree.map(_in_jax_precision, frame))
+        frame = frame._replace(is_provisional=built.is_provisional or None)
         summary = [built.summary, *(group.summary for group in self.reading.treatment.groups)]
         held = gradients.holding(built.parameters)
-        return Mapped(frame, held, built.divergence, "; ".join(summary), built.rivals)
+        return Mapped(
+            frame, held, built.divergence, "; ".join(summary), built.rivals, journal.stages
+        )
 
 
 def _values(density: Density, inputs: Arrays) -> Arrays:

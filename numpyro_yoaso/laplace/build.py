@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpyro.distributions import constraints
 from threadpoolctl import ThreadpoolController
 
+from numpyro_yoaso.core.errors import OutOfTime
 from numpyro_yoaso.core.layout import Packing
 from numpyro_yoaso.density.density import Density
 from numpyro_yoaso.density.gradients import LANES, Gradients
@@ -17,6 +19,7 @@ from numpyro_yoaso.laplace import roles
 from numpyro_yoaso.laplace.conditional import Conditionals, most_for_stein
 from numpyro_yoaso.laplace.coordinates import Coordinates, Guess, tame
 from numpyro_yoaso.laplace.form import Form
+from numpyro_yoaso.laplace.journal import Journal
 from numpyro_yoaso.laplace.modes import Climber, Mode
 from numpyro_yoaso.laplace.pattern import Pattern, find_pattern, in_small_sites, unit_vectors
 from numpyro_yoaso.laplace.search import search
@@ -33,11 +36,16 @@ _MOST_TIME, _MOST_GRADIENTS = 4e9, 1e5
 _PILOT = 6  # iterations
 _FEWEST_DRAWS = 4
 _UNSETTLED = 0.5  # nats
+_WILD = 0.3  # nats a latent by which mean-field then misses
 _UNBOUNDED = 1e15  # an sd
 
 
 class NoMap(Exception):
     """No map could be made. The message says why."""
+
+
+class _TooWild(Exception):
+    """The Hessian changes too much for its size. It has a point, and a guess at the sds."""
 
 
 class Built(NamedTuple):
@@ -51,6 +59,7 @@ class Built(NamedTuple):
         divergence: Roughly, the nats by which its Gaussian misses the posterior.
         summary: The map's form in words, with anything cheaper that had to stand in.
         rivals: The sites in which another mode of comparable mass differs.
+        is_provisional: Whether the time ran out first.
     """
 
     transport: Transport
@@ -61,6 +70,7 @@ class Built(NamedTuple):
     divergence: float
     summary: str
     rivals: tuple[str, ...]
+    is_provisional: bool = False
 
 
 class _Design(NamedTuple):
@@ -92,7 +102,7 @@ class Builder:
     density: Density
     gradients: Gradients
     starts: Starts
-    announce: Callable[[str], None]
+    journal: Journal
 
     @property
     def _packing(self) -> Packing:
@@ -116,7 +126,7 @@ class Builder:
             self.gradients, held, np.setdiff1d(np.arange(packing.size), held), previous
         )
 
-    def _design(self, point: np.ndarray, sds: np.ndarray, is_nested: bool = True) -> _Design:
+    def _design(self, point: np.ndarray, sds: np.ndarray, is_wild: bool = False) -> _Design:
         """From the Hessian's pattern at a point."""
         description, packing = self.density.description, self._packing
         names = roles.candidates(description, self._structure)
@@ -130,19 +140,23 @@ class Builder:
         wide, pattern = pattern_given(roles.surely_shared(names, packing))
         chosen, left_out = roles.assign_roles(description, names, packing, pattern, wide.rest), []
         own = self._coordinates([*chosen.hyperparameters, *chosen.owners])
-        form = Form.of(
-            pattern.among(np.searchsorted(wide.rest, own.rest)), self._site[own.rest], cheap
-        )
-        if chosen.hyperparameters and (not is_nested or self._costs_too_much(form, chosen)):
+        site, sites = self._site[own.rest], [*packing.shapes]
+        form = Form.of(pattern.among(np.searchsorted(wide.rest, own.rest)), site, cheap)
+        # As under a horseshoe, where each coefficient's scale bears on all the others.
+        inner_scales = {*names} - {*chosen.hyperparameters, *chosen.owners}
+        has_scales = any(not description.sites[n].is_on(constraints.real) for n in inner_scales)
+        if (is_wild or has_scales) and form.num_border > cheap:
+            raise _TooWild(point, sds)
+        if is_wild or (chosen.hyperparameters and self._costs_too_much(form, chosen)):
             chosen, left_out = roles.Roles([], {}), [*chosen.hyperparameters, *chosen.owners]
             own, pattern = pattern_given([])
             form = Form.of(pattern, self._site[own.rest], cheap)
-        if self._structure.multipliers & {[*packing.shapes][site] for site in form.cut}:
+        if self._structure.multipliers & {sites[site] for site in form.cut}:
             raise NoMap("large crossed sites multiply each other")
         own = dataclasses.replace(own, rest=own.rest[form.order])
         # Only the hyperparameters' gradient needs many draws where the density is nearly Gaussian.
         num_draws = LANES if len(own.given) else max(self.gradients.lanes, _FEWEST_DRAWS)
-        inner = Conditionals(own, form, num_draws, self.starts.seed[-1])
+        inner = Conditionals(own, form, num_draws, self.starts.seed[-1], self.journal)
         slices = Slices(inner, len(packing.positions(chosen.owners)))
         climber = Climber(slices, len(packing.positions(self.density.parameters)))
         return _Design(climber, chosen, left_out)
@@ -153,49 +167,61 @@ class Builder:
         time = gradients * self.gradients.cost + hessians * form.num_border**3 / 10
         return gradients > _MOST_GRADIENTS and time > _MOST_TIME
 
+    @on_the_host()
     def __call__(self, num_starts: int | None, num_joint: int) -> Built:
         """The first `num_joint` latents get a covariance."""
-        with on_the_host():
-            self.announce("compiling")
-            # Away from any symmetry, where entries of the Hessian would vanish by chance.
-            nudge = np.random.default_rng(0).normal(0, 0.1, self._packing.size)
-            if (tamed := tame(self.gradients, self.starts(0) + nudge)) is None:
-                raise NoMap("the density is not finite at the start")
-            self.announce("finding the sparsity")
-            first = tame(self.gradients, self.starts(0)) or tamed
-            if not in_small_sites(self._site).all():
-                # Far from the mode, rounding in large gradients would hide the weaker entries.
-                held = self._coordinates(
-                    roles.candidates(self.density.description, self._structure)
-                )
-                tamed = tame(self.gradients, held.approach(*tamed)) or tamed
-                first = tamed
-            design, pilot = self._piloted(self._design(*tamed), tamed, first)
-            pilots = [pilot] if pilot else []
+        try:
+            design, mode, rivals = self._search(num_starts)
+            self.journal.announce("tracing the hyperparameters")
+            return self._built(design, mode, num_joint, rivals)
+        except _TooWild as error:
+            summary = "mean-field, as the curvature changes too wildly to be followed"
+            return self._mean_field(error.args, num_joint, summary)
+        except OutOfTime:
+            guess = self.journal.best() or (self.starts(0), np.zeros(self._packing.size))
+            built = self._mean_field(guess, num_joint, "mean-field, as the time ran out")
+            return built._replace(is_provisional=True)
 
-            def climb(point: np.ndarray, known: Sequence[Mode]) -> Mode | None:
-                climber = design.climber
-                return climber.resume(pilots.pop()) if pilots else climber(point, known)
+    def _mean_field(self, guess: Guess, count: int, summary: str) -> Built:
+        """The kernel's steps take it from there."""
+        size = self._packing.size - len(self._packing.positions(self.density.parameters))
+        point, sds = guess
+        mean, sd = point[:size], np.where(sds > 0, sds, 0.1)[:size]
+        moments = mean, sd, np.diag(sd[:count] ** 2), point[size:]
+        return Built(Transport.diagonal(mean, sd), *moments, _WILD * size, summary, ())
 
-            def is_spent() -> bool:
-                return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
+    def _search(self, num_starts: int | None) -> tuple[_Design, Mode, tuple[str, ...]]:
+        announce = self.journal.announce
+        announce("compiling")
+        # Away from any symmetry, where entries of the Hessian would vanish by chance.
+        nudge = np.random.default_rng(0).normal(0, 0.1, self._packing.size)
+        if (tamed := tame(self.gradients, self.starts(0) + nudge)) is None:
+            raise NoMap("the density is not finite at the start")
+        announce("finding the sparsity")
+        first = tame(self.gradients, self.starts(0)) or tamed
+        if not in_small_sites(self._site).all():
+            # Far from the mode, rounding in large gradients would hide the weaker entries.
+            held = self._coordinates(roles.candidates(self.density.description, self._structure))
+            first = tamed = tame(self.gradients, held.approach(*tamed)) or tamed
+        design = self._design(*tamed)
+        announce("start 1")
+        design, pilot = self._piloted(design, tamed, first)
+        pilots = [pilot] if pilot else []
 
-            adapts = None if num_starts else is_spent
-            found = search(
-                self.starts,
-                climb,
-                num_starts or NUM_STARTS,
-                adapts,
-                self.announce,
-            )
-            if found is None:
-                raise NoMap("no start led to a mode")
-            design, mode = self._with_all_entries(design, found.best)
-            if (climber := design.climber.calibrated(mode.at)) is not design.climber:
-                mode = climber.climb(climber.slices.fit(mode.at.hyper, mode.at), mode.axes)
-                design = design._replace(climber=climber)
-            self.announce("tracing the hyperparameters")
-            return self._built(design, mode, num_joint, found.rivals)
+        def climb(point: np.ndarray, known: Sequence[Mode]) -> Mode | None:
+            return design.climber.resume(pilots.pop()) if pilots else design.climber(point, known)
+
+        def is_spent() -> bool:
+            return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
+
+        adapts = None if num_starts else is_spent
+        if not (found := search(self.starts, climb, num_starts or NUM_STARTS, adapts, announce)):
+            raise NoMap("no start led to a mode")
+        announce("settling the best")
+        design, mode = self._with_all_entries(design, found.best)
+        if (climber := design.climber.calibrated(mode.at)) is not design.climber:
+            mode = climber.climb(climber.slices.fit(mode.at.hyper, mode.at), mode.axes)
+        return design._replace(climber=climber), mode, found.rivals
 
     def _piloted(self, design: _Design, near: Guess, first: Guess) -> tuple[_Design, Slice | None]:
         """With enough draws, and the fit so far from the first start.
@@ -207,7 +233,7 @@ class Builder:
         if len(at.hyper) and not (inner := climber.slices.inner).form.num_sparse:
             gaussian = (at := climber.slices.fit(at.hyper, at, 2 * _PILOT)).sides[0]
             if gaussian.shortfall > _UNSETTLED if inner.uses_stein else gaussian.is_wild:
-                design = self._design(*near, is_nested=False)
+                design = self._design(*near, is_wild=True)
                 return design._replace(climber=design.climber.calibrated(at)), None
         return design._replace(climber=climber), at
 

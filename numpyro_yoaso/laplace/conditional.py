@@ -15,6 +15,7 @@ from scipy.special import ndtri
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.coordinates import Coordinates
 from numpyro_yoaso.laplace.form import Form
+from numpyro_yoaso.laplace.journal import Journal
 from numpyro_yoaso.laplace.precision import Curvature, Precision
 
 _RATES = 1.0, 0.5, 0.2, 0.05, 0.01, 1e-3
@@ -93,7 +94,10 @@ def mirrored_noise(count: int, size: int, rng: np.random.Generator) -> np.ndarra
 class Conditionals:
     """Fits the rest of some coordinates, which are in the order of `form`, on fixed draws."""
 
-    def __init__(self, coordinates: Coordinates, form: Form, num_draws: int, seed: int) -> None:
+    def __init__(
+        self, coordinates: Coordinates, form: Form, num_draws: int, seed: int, journal: Journal
+    ) -> None:
+        self._journal = journal
         self.coordinates, self.form, self.size = coordinates, form, len(form.order)
         self._seed, self.centrings = seed, _CENTRINGS * (not form.cut)
         self.noise = functools.cache(
@@ -122,7 +126,7 @@ class Conditionals:
     def _with(self, num_draws: float) -> "Conditionals":
         count = int(-(-num_draws // LANES) * LANES)
         return (
-            Conditionals(self.coordinates, self.form, count, self._seed)
+            Conditionals(self.coordinates, self.form, count, self._seed, self._journal)
             if count > len(self._draws)
             else self
         )
@@ -161,20 +165,28 @@ class Conditionals:
     ) -> Conditional:
         """From a first mean and precision. Its ELBO is -inf if nothing finite was found."""
         now, rate = self._narrowed(self.evaluate(hyper, mean, spread)), 1.0
+        self._journal.note(self, now)
         for _ in range(iterations if self.size and np.isfinite(now.elbo) else 0):
             before, (now, rate) = now, self._improve(now, rate)
+            self._journal.note(self, now)
             # With entries cut, a misfit stays. But one whole step fits a quadratic density.
             is_whole = self.form.cut and rate == 1 and now.roughness < _EXACT
             is_exact = (is_whole or now.misfit < _EXACT) and now.shortfall < 1e-2
-            is_slow = max(now.elbo - before.elbo, 10 * now.shortfall) < _SMALL_GAIN
+            # Steps this short will not make up the shortfall either.
+            left = 10 * now.shortfall * (rate > _RATES[-3])
+            is_slow = max(now.elbo - before.elbo, left) < _SMALL_GAIN
             if now is before or is_exact or is_slow:
                 break
         return now
 
     def _bases(self, at: Conditional) -> np.ndarray:
         """Where to read the Hessian: at as many draws as its changes call for."""
-        affordable = max(_PRODUCTS / (self.form.num_products + 1), 2)
-        count = 2 ** int(np.log2(np.clip(20 * at.roughness, 1, min(affordable, len(self._draws)))))
+        affordable = _PRODUCTS / (self.form.num_products + 1)
+        wanted, most = (
+            20 * at.roughness * min(affordable, 1),
+            np.clip(affordable, 2, len(self._draws)),
+        )
+        count = 2 ** int(np.log2(np.clip(wanted, 1, most)))
         return at.mean + at.precision.colour(self.noise(count)) if count > 1 else at.mean[None]
 
     def _improve(self, now: Conditional, last_rate: float) -> tuple[Conditional, float]:

@@ -12,7 +12,7 @@ from numpyro_yoaso.laplace.cholesky import Triangle
 from numpyro_yoaso.laplace.curves import KNOTS, spline_slopes
 from numpyro_yoaso.laplace.transport import INDICES, Pass, Transport, push
 
-_A_CALL, _A_VALUE = 15_000, 6  # nanoseconds, there and back
+_A_CALL, _A_VALUE = 20_000, 8  # nanoseconds, there and back
 
 
 class HostMap:

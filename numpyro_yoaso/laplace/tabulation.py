@@ -3,27 +3,25 @@
 The Gaussians that are met along each axis are written as autoregressions, and interpolated.
 """
 
-import functools
 import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 from scipy.special import softmax
 
 from numpyro_yoaso.laplace.cholesky import in_stages
 from numpyro_yoaso.laplace.conditional import Conditional
 from numpyro_yoaso.laplace.curves import KNOTS, warp
-from numpyro_yoaso.laplace.form import Form
+from numpyro_yoaso.laplace.fields import Autoregression
 from numpyro_yoaso.laplace.modes import Mode
-from numpyro_yoaso.laplace.precision import Precision
 from numpyro_yoaso.laplace.profile import Profile, trace_profile
 from numpyro_yoaso.laplace.slices import Slice, Slices
-from numpyro_yoaso.laplace.transport import Transport
+from numpyro_yoaso.laplace.transport import Transport, padded
 
 _MIDDLE = KNOTS == 0
-# Weights keep their values at the mode if that costs fewer nats, or past this many fields.
-_NEGLIGIBLE, _MOST_FIELDS = 0.1, 2**23
+# The nats that constant weights may lose: in any case, and at the most, up to this many fields.
+_NEGLIGIBLE, _MOST_LOSS, _MOST_FIELDS = 0.03, 2.0, 2**23
+_A_MAP, _A_WEIGHT = 40_000, 8  # nanoseconds for a draw and its gradient
 
 
 class Tabulated(NamedTuple):
@@ -34,85 +32,21 @@ class Tabulated(NamedTuple):
     sweeps: np.ndarray
 
 
-class _Autoregression:
-    """Gaussians of one form as rows of offsets, weights, log scales and constraints' fields.
-
-    Attributes:
-        rows: The latent that each weight adds to.
-        columns: The one that it multiplies.
-        rounds: Weights of later rounds are applied first.
-        constant: The weights, if they do not vary. Rows then leave them out.
-    """
-
-    def __init__(self, form: Form, centre: Conditional) -> None:
-        elimination, sparse, border = form.elimination, form.num_sparse, form.num_border
-        self.centre, self._upper = centre, np.triu_indices(border, 1)
-        edge = np.indices((sparse, border)).reshape(2, -1)
-        self.rows = np.concatenate([elimination.earlier, edge[0], sparse + self._upper[0]])
-        self.columns = np.concatenate(
-            [elimination.later, sparse + edge[1], sparse + self._upper[1]]
-        )
-        last = elimination.rounds.max(initial=0) + 1
-        self.rounds = np.concatenate(
-            [elimination.rounds, last + 0 * edge[0], last + 1 + self._upper[0]]
-        )
-        self.constant: np.ndarray | None = None
-
-    def _weights(self, precision: Precision) -> np.ndarray:
-        factor, sweeps, size = precision.factor, precision.sweeps, precision.form.num_sparse
-        inverse = (
-            lapack.dtrtri(sweeps[:, size:], lower=True)[0] if len(sweeps) else sweeps[:, size:]
-        )
-        # The constraints squeeze all of a draw, the border's share too.
-        regression = inverse @ sweeps[:, :size]
-        regression = functools.reduce(lambda x, by: by(x, -1), precision.squeezes[::-1], regression)
-        edge, among = factor.innovations(regression), inverse * sweeps.diagonal(size)
-        return np.concatenate([factor.weights, edge.T.ravel(), -among.T[self._upper]])
-
-    def _times(self, weights: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.bincount(self.rows, weights * y[self.columns], len(y))
-
-    def freeze_if_steady(
-        self, others: list[Conditional], noise: np.ndarray, num_features: int
-    ) -> None:
-        """Keep the centre's weights, if at none of the others they would miss by much."""
-        own = self._weights(self.centre.precision)
-
-        def loss(at: Conditional) -> float:
-            change, scales = self._weights(at.precision) - own, _scales(at.precision)
-            return (
-                np.mean(
-                    [
-                        np.sum((self._times(change, y) / scales) ** 2)
-                        for y in at.precision.colour(noise)
-                    ]
-                )
-                / 2
-            )
-
-        # They lie out to three sds, where a loss is some ten times the usual one.
-        if num_features * len(own) > _MOST_FIELDS or all(
-            loss(at) < 10 * _NEGLIGIBLE for at in others
-        ):
-            self.constant = own
-
-    def __call__(self, at: Conditional) -> np.ndarray:
-        precision, shift = at.precision, at.best_mean - self.centre.mean
-        weights = self._weights(precision) if self.constant is None else self.constant
-        size = precision.form.num_sparse
-        others = (
-            [*s.response, *np.zeros(len(shift) - size), np.log(s.share), s.vector @ shift[:size]]
-            for s in precision.squeezes
-        )
-        own = shift - self._times(weights, shift), weights[: len(weights) * (self.constant is None)]
-        return np.concatenate([*own, np.log(_scales(precision)), *others])
-
-
-def _scales(precision: Precision) -> np.ndarray:
-    """The sd of each latent given the later ones."""
-    return np.append(
-        precision.factor.pivots**-0.5, precision.sweeps.diagonal(precision.form.num_sparse)
-    )
+def _cheapest_form(
+    slices: Slices, centre: Conditional, profiles: list[Profile[Conditional]]
+) -> Autoregression:
+    """Weights that vary can cost far more than the model. They stay if they pay for that."""
+    fixed, noise = Autoregression(centre, varies=False), slices.inner.noise(4)[::2]
+    if (len(KNOTS) - 1) * len(profiles) * len(fixed.rows) > _MOST_FIELDS:
+        return fixed
+    # Chains slow down with about the root of the loss, and little if the guide misses by more.
+    saving = _A_WEIGHT * len(fixed.rows) / (slices.coordinates.gradients.cost + _A_MAP)
+    room = min(_NEGLIGIBLE + (saving / 3) ** 2 + min(saving, 1) * centre.divergence / 4, _MOST_LOSS)
+    for profile in profiles:
+        room -= softmax(profile.heights.mean(0)) @ [fixed.loss(at, noise) for at in profile.fits]
+        if not room > 0:
+            return Autoregression(centre, varies=True)
+    return fixed
 
 
 def _along_an_axis(slices: Slices, at: Slice, axis: np.ndarray) -> Profile[Slice]:
@@ -157,8 +91,9 @@ def tabulate(
     fits = [[(each, slices.centre(each)) for each in profile.fits] for profile in profiles]
     fits += [[(at, each) for each in profile.fits] for profile in by_site]
 
-    written, others = _Autoregression(form, centre), [each for own in fits for _, each in own]
-    written.freeze_if_steady(others, slices.inner.noise(4)[::2], (len(KNOTS) - 1) * len(fits))
+    traces = zip([*profiles, *by_site], fits, strict=True)
+    gaussians = [Profile([each for _, each in own], *trace[1:]) for trace, own in traces]
+    written = _cheapest_form(slices, centre, gaussians)
     varying = written.rows[: len(written.rows) * (written.constant is None)]
     latent_of = np.r_[:size, varying, :size]  # for each field that may follow a group scale
 
@@ -202,10 +137,8 @@ def tabulate(
     stages, mixing = in_stages(written.rounds), np.zeros((0, 0))
     if written.constant is not None:
         anchors = np.append(anchors, written.constant)
-        if 4 * len(written.rows) > size**2:
-            unmixing = np.eye(size)
-            unmixing[written.rows, written.columns] = -written.constant
-            stages, mixing = stages[:0], lapack.dtrtri(unmixing)[0]
+        if (dense := written.mixing) is not None:
+            stages, mixing = stages[:0], dense
     # Padding reads a field of zeros, and adds to a row past the end.
     weights = np.where(stages < 0, -1, size + stages).ravel()
     kept = np.r_[
@@ -224,21 +157,17 @@ def tabulate(
         axes=axes[num_parameters:],
         slopes=slopes,
         anchors=np.append(anchors, 0)[np.r_[:size, weights]],
-        fields=_padded(np.vstack([middle, *changes]))[:, kept].T,
+        fields=padded(np.vstack([middle, *changes]))[:, kept].T,
         rows=np.append(written.rows, size)[stages],
         columns=np.append(written.columns, size)[stages],
         mixing=mixing,
         constraints=vectors,
         previous=position[previous] if (previous >= 0).any() else np.zeros(0, int),
         group_slopes=group_slopes,
-        group_owners=_padded(group_owners)[:, of_latents],
-        group_fields=_padded(group_fields)[:, of_latents],
+        group_owners=padded(group_owners)[:, of_latents],
+        group_fields=padded(group_fields)[:, of_latents],
     )
     return Tabulated(transport, mean, sweeps)
-
-
-def _padded(array: np.ndarray) -> np.ndarray:
-    return np.concatenate([array, np.zeros((len(array), 1, *array.shape[2:]), array.dtype)], 1)
 
 
 def _anchor(tables: list[np.ndarray], latent_of: np.ndarray, size: int) -> np.ndarray:

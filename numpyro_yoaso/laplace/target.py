@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_yoaso.density.gradients import Gradients
+from numpyro_yoaso.density.gradients import LANES, Gradients
 from numpyro_yoaso.laplace.pullback import HostMap
 
 
@@ -15,9 +15,6 @@ class Point(NamedTuple):
     latents: np.ndarray
     energy: np.ndarray
     grad: np.ndarray  # of the log density
-
-    def lanes(self, chosen: np.ndarray) -> "Point":
-        return Point(*(array[chosen] for array in self))
 
 
 class Target(NamedTuple):
@@ -30,6 +27,12 @@ class Target(NamedTuple):
     def cost(self) -> float:
         """About how many nanoseconds a gradient takes."""
         return self.gradients.cost + (self.map.cost if self.map else 0)
+
+    def latents(self, positions: np.ndarray) -> np.ndarray:
+        if self.map is None:
+            return positions
+        parts = np.split(positions, range(LANES, len(positions), LANES))
+        return np.concatenate([self.map(part).latents for part in parts])
 
     def __call__(self, position: np.ndarray) -> Point:
         if self.map is None:

@@ -161,14 +161,15 @@ def push(
     z = t.centre + xp.concatenate([*moves, y], 1)
     if len(t.previous):
         x = z[:, k + g :]
-        z = xp.concatenate([z[:, : k + g], x - _padded(x).take(t.previous, 1)], 1)
+        z = xp.concatenate([z[:, : k + g], x - padded(x).take(t.previous, 1)], 1)
     parts = [e_h, e_s, e_x], curves, ratio, offset, others, scale
     return Pass(z.take(xp.argsort(t.order), 1), volume, *parts, actual, stages)
 
 
-def _padded(array: Table) -> Table:
+def padded(array: Table) -> Table:
+    """With zeros after the last place on its second axis."""
     xp = namespace(array)
-    return xp.concatenate([array, xp.zeros_like(array[:, :1])], 1)
+    return xp.concatenate([array, xp.zeros((len(array), 1, *array.shape[2:]), array.dtype)], 1)
 
 
 def _autoregress(
@@ -187,7 +188,7 @@ def _autoregress(
 
     return jax.lax.custom_linear_solve(
         lambda y: add(y, y, -weights, rows, columns),
-        _padded(b).T,
+        padded(b).T,
         lambda _, b: substitute(b, rows, columns, False),
         lambda _, b: substitute(b, columns, rows, True),
     )[:-1].T

@@ -66,6 +66,8 @@ class Setup:
 class Assembly:
     """The step and the loss of one call, on any guide."""
 
+    stages = ()
+
     def __init__(self, parts: Parts, setup: Setup) -> None:
         self.parts, self.setup, self.plan, self.frame = parts, setup, setup.plan, setup.frame
         settings, loss, optim = parts.settings, parts.loss, parts.optim
@@ -124,7 +126,9 @@ class Assembly:
     def loop(self, state: State, bar: tqdm) -> Loop:
         objective = self.objective(state)
         check_integers(self.parts.model, self.parts.args, self.parts.kwargs, objective.constants)
-        return Loop(self.parts.call, self.step, objective, Progress(state), bar)
+        return Loop(
+            self.parts.call, self.step, objective, Progress(state), bar, self.parts.deadline
+        )
 
     def updater(self, state: State) -> Update:
         return functools.partial(self.parts.call, Step.__call__, self.step, self.objective(state))

@@ -44,6 +44,11 @@ UNTESTED = Outcome(
     None, "not tested: run takes a fixed number of steps. fit tests convergence.", None
 )
 INTERRUPTED = Outcome(False, "interrupted: go on with init_state=result.state.", None)
+OUT_OF_TIME = Outcome(
+    False,
+    "not converged: max_seconds ran out. Go on with init_state=result.state, or raise max_seconds.",
+    None,
+)
 
 
 class Goal(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_yoaso.core.errors import FitError
+from numpyro_yoaso.core.errors import FitError, check_deadline
 from numpyro_yoaso.core.results import Trace
 from numpyro_yoaso.core.staging import Compiler, replicate
 from numpyro_yoaso.svi.objective import Objective
@@ -22,7 +22,7 @@ MAX_CHUNK = 4096
 _SECONDS_A_CHUNK = 0.25
 _SHARED_LENGTH = 100
 MAX_FAILURES = 300  # in a row
-_ENDLESS = np.iinfo(np.int32).max
+ENDLESS = np.iinfo(np.int32).max
 # The state, how many steps were taken, and their records.
 _Carry = tuple[State, jax.Array, jax.Array]
 # One step: the next state, the loss and the record.
@@ -105,12 +105,14 @@ class Loop:
     objective: Any
     progress: Progress
     bar: tqdm
+    deadline: float | None
     chunk: Callable[..., tuple] | None = None
     evaluations: int = 0
     _length: int = 2
 
     def announce(self, stage: str) -> None:
-        self.bar.set_description_str(stage)
+        check_deadline(self.deadline)
+        self.bar.set_description_str(stage, refresh=stage != "steps")
 
     @property
     def state(self) -> State:
@@ -123,12 +125,12 @@ class Loop:
         """Step until `num_steps` are recorded. False if `patience` straight rejections end it."""
         remaining = num_steps - self.progress.num_steps
         chunk = self.chunk or functools.partial(self.call, take_steps)
-        self.announce("steps")
         while remaining > 0:
+            self.announce("steps")
             length = min(self._length, remaining)
             began = time.perf_counter()
             state, done, buffer = chunk(
-                self.step, self.objective, self.state, length, patience or _ENDLESS
+                self.step, self.objective, self.state, length, patience or ENDLESS
             )
             records = np.asarray(buffer)[: int(done)].copy()
             self.evaluations += self.step.evaluations(self.state, state)

@@ -113,7 +113,7 @@ class MapAssembly:
 
     def __init__(self, parts: Parts, frame: MapFrame, mapped: Mapped | None = None) -> None:
         self.parts, self.frame, self.mapped = parts, frame, mapped
-        size = frame.gaussian.packing.size
+        size, self.stages = frame.gaussian.packing.size, mapped.stages if mapped else ()
         summary, divergence = (mapped.summary, mapped.divergence) if mapped else ("as before", 0.0)
         self.plan = Plan.on_a_map(summary, size, divergence)
         self.step = _step_of(parts, frame.is_free, self.plan)
@@ -137,7 +137,7 @@ class MapAssembly:
         _Stepper(parts, step, state := _first_state(step, size, rng_key))
         meanwhile()
         given = rng_key, parts.guide.init_loc_fn, parts.init_params, num_starts
-        mapped = mapper(*given, bar.set_description_str)
+        mapped = mapper(*given, bar.set_description_str, parts.deadline)
         return cls(parts, mapped.frame, mapped), state
 
     @classmethod
@@ -176,7 +176,16 @@ class MapAssembly:
         gradients = mapped.gradients if mapped else Gradients(call, self.objective(state))
         target = Target(gradients, HostMap(self.frame.transport))
         stepper = _Stepper(self.parts, self.step, state)
-        return Loop(call, self.step, target, Progress(state), bar, stepper, gradients.count)
+        return Loop(
+            call,
+            self.step,
+            target,
+            Progress(state),
+            bar,
+            self.parts.deadline,
+            stepper,
+            gradients.count,
+        )
 
     def converge(self, loop: Loop, goal: Goal, num_starts: int | None) -> Outcome:
         sizes = np.array([*self.frame.gaussian.packing.sizes.values()])

@@ -15,6 +15,7 @@ from numpyro_yoaso.svi.convergence import (
 )
 from numpyro_yoaso.svi.loop import Loop
 from numpyro_yoaso.svi.natural import draws_at, evaluations, units_at
+from numpyro_yoaso.svi.plan import tolerance_for
 from numpyro_yoaso.svi.stopping import GROUPS, Gap
 
 _EARLY_TEST, _FIRST_TEST = 2, 24
@@ -50,6 +51,8 @@ def converge_on_a_map(
     """The steps move the latents that are free. The others hang on those that are global."""
     estimate, taken = np.inf, int(loop.state.step) - loop.progress.num_steps
     strict = min(_NATS_A_GLOBAL * max(is_global.sum(), 1), goal.tolerance)
+    # Unless the tolerance was eased, as it is for a guide that stays far from the posterior.
+    strict = max(strict, goal.tolerance / 2 - tolerance_for(2 * len(is_free)))
     is_costly = _FIRST_TEST * LANES * target.cost > _WORTH_SAVING
     early = [_EARLY_TEST] * (is_costly and goal.max_steps > _EARLY_TEST)
     for steps in (*early, *test_times(taken, goal.max_steps, _FIRST_TEST)):

@@ -43,12 +43,6 @@ class NaturalGradient(Optimizer):
     def init(self, x: jax.Array) -> NaturalState:
         return NaturalState(x, full(x.shape, 0, x.dtype), full((), 0, x.dtype))
 
-    def position(self, state: NaturalState) -> jax.Array:
-        return state.position
-
-    def place(self, state: NaturalState, x: jax.Array) -> NaturalState:
-        return state._replace(position=x)
-
     def average(
         self, state: NaturalState, average: jax.Array, x: jax.Array, count: jax.Array
     ) -> jax.Array:

@@ -80,11 +80,11 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def init(self, x: jax.Array) -> Any: ...
 
-    @abc.abstractmethod
-    def position(self, state: Any) -> jax.Array: ...
+    def position(self, state: Any) -> jax.Array:
+        return state.position
 
-    @abc.abstractmethod
-    def place(self, state: Any, x: jax.Array) -> Any: ...
+    def place(self, state: Any, x: jax.Array) -> Any:
+        return state._replace(position=x)
 
     @abc.abstractmethod
     def advance(self, state: Any, here: Evaluation, gain: jax.Array) -> tuple[Any, jax.Array]:

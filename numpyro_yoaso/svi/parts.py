@@ -44,6 +44,7 @@ class Parts:
     forward_mode: bool
     call: Compiler
     init_params: Params
+    deadline: float | None
 
     @property
     def reading(self) -> Reading:

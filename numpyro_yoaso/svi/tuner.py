@@ -79,12 +79,6 @@ class Tuner(Optimizer):
             x, factor, zeros, zeros, zeros, zeros, zeros, zero, zero, zero, zero, zero
         )
 
-    def position(self, state: TunerState) -> jax.Array:
-        return state.position
-
-    def place(self, state: TunerState, x: jax.Array) -> TunerState:
-        return state._replace(position=x)
-
     def average(
         self, state: TunerState, average: jax.Array, x: jax.Array, count: jax.Array
     ) -> jax.Array:

@@ -53,5 +53,5 @@ def with_trace(result, data_shapes, converged=True, status="converged", **fields
 
 
 def draws(data, name, group="posterior"):
-    """One variable of an export, without its chain axis."""
-    return data[group][name].values[0]
+    """One variable of an export, with its chains end to end."""
+    return data[group][name].values.reshape(-1, *data[group][name].shape[2:])

@@ -13,7 +13,6 @@ from scipy import special, stats
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.analysis import posterior
-from numpyro_yoaso.chains import rounds
 from tests.analysis.cases import (
     KEY,
     POSTERIOR_MEAN,
@@ -52,15 +51,16 @@ def test_chains_measure_a_stock_guides_error_and_remove_it(spoiled, monkeypatch,
     assert report.sites["rate"].mean_error < 0.15
     assert "chains" in capsys.readouterr().err
 
-    monkeypatch.setattr(posterior, "run_chains", None)  # They have run already.
+    monkeypatch.setattr(posterior, "_assess", None)  # They have run already.
     data = yo.to_arviz(*spoiled, refine=True, num_samples=4000)
     draws = data.posterior["x"].values.reshape(-1, 2)
-    assert dict(data.sample_stats["diverging"].sizes) == {"chain": 16, "draw": 250}
+    assert dict(data.sample_stats["diverging"].sizes) == {"chain": 4, "draw": 1000}
     assert draws.mean(0) == approx([1, -1], abs=0.1)
     assert np.cov(draws.T) == approx(COVARIANCE, abs=0.12)
     assert data.posterior["rate"].mean() == approx(3, abs=0.15)
-    assert az.summary(data)["r_hat"].astype(float).max() < 1.05
+    assert az.summary(data)["r_hat"].astype(float).max() <= 1.01
     assert [ax.get_title().split(":")[0] for ax in yo.plot_sites(report).axes] == ["x", "rate"]
+    assert [t.get_text() for t in yo.plot_sites(report).axes[0].get_xticklabels()] == ["0", "1"]
 
 
 @pytest.mark.parametrize("name", ["AutoLowRankMultivariateNormal", "AutoIAFNormal"])
@@ -100,7 +100,7 @@ def test_chains_that_do_not_mix_say_where(monkeypatch):
         halves = dist.Categorical(jnp.ones(2) / 2)
         sample("torn", dist.MixtureSameFamily(halves, dist.Normal(jnp.array([-1.0, 1]), 0.02)))
 
-    monkeypatch.setattr(rounds, "MOST_GRADIENTS", 50_000)
+    monkeypatch.setattr(posterior, "BUDGET", 1e9)
     fit = fit_by_hand(model, autoguide.AutoNormal(model), params={"torn_auto_loc": 0.0})
     report = yo.diagnose(*fit, refine=True)
     assert (report.ok, report.sites["torn"].verdict) == (False, "poor")
@@ -128,7 +128,9 @@ def test_the_default_guide_after_a_few_updates(monkeypatch):
     assert means["mu"] == approx(np.average(grid[:, 0], weights=weights), abs=0.05)
     assert means["z"].values == approx(np.average(on / (on + off), 0, weights), abs=0.06)
 
-    monkeypatch.setattr(posterior, "MOST_TIME", 1000)
+    monkeypatch.setattr(posterior, "BUDGET", 1000)
     report = yo.diagnose(kernel, state, x, rng_key=jax.random.key(1))
     assert not report.ok
-    assert "times the budget" in report.no_chains
+    assert "they would take" in report.no_chains
+    assert "max_seconds=" in report.advice[-1]
+    assert yo.diagnose(kernel, state, x, rng_key=jax.random.key(1), max_seconds=600).ok

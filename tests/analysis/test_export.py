@@ -44,7 +44,7 @@ def data(exact):
 
 def test_draws_follow_the_guide_and_keep_deterministic_sites(data):
     assert type(data).__name__ == ("InferenceData" if IS_ARVIZ_0 else "DataTree")
-    assert dict(data.posterior.sizes) == {"chain": 1, "draw": 2000}
+    assert dict(data.posterior.sizes) == {"chain": 4, "draw": 500}
     assert stats.kstest(draws(data, "mu"), stats.norm(POSTERIOR_MEAN, POSTERIOR_SD).cdf)[1] > 0.01
     assert_allclose(draws(data, "twice"), 2 * draws(data, "mu"))
 

@@ -23,7 +23,7 @@ def test_a_default_fit_from_a_pickle_on_a_fresh_kernel():
     assert (report.converged, report.verdict) == (True, "good")
     assert report.log_evidence == pytest.approx(LOG_EVIDENCE, abs=0.01)
     assert_array_equal(yo.to_arviz(kernel, loaded, Y).fit["step_size"], result.trace.step_size)
-    assert len(yo.plot_fit(loaded).axes) == 3
+    assert len(yo.plot_fit(loaded).axes) == 2
 
 
 def test_discrete_sites_that_the_default_guide_enumerates_are_marginalized():

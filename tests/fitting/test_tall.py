@@ -12,6 +12,7 @@ from scipy.stats import norm
 
 import numpyro_yoaso as yo
 from numpyro_yoaso.analysis import importance
+from numpyro_yoaso.laplace import build
 from numpyro_yoaso.svi import plan
 from tests.cases import KEY
 from tests.fitting.cases import draws_of, fit, try_fit
@@ -27,6 +28,7 @@ def logistic(X, y, batch):
 @pytest.mark.parametrize("batch", [None, 100])
 def test_a_tall_regression_takes_a_few_newton_steps(batch, monkeypatch):
     monkeypatch.setattr(plan, "FEW_VALUES", 1000)
+    monkeypatch.setattr(build, "_BUDGET_FOR_STARTS", 1e7)
     monkeypatch.setattr(importance, "_TIME_TO_WEIGH", 1)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(40_000, 5)) + rng.normal(size=(40_000, 1))
@@ -38,7 +40,7 @@ def test_a_tall_regression_takes_a_few_newton_steps(batch, monkeypatch):
         mode += covariance @ (X.T @ (y - p) - mode)
 
     kernel = yo.YOASOVI(logistic)
-    result = fit(kernel, X, y, batch, num_starts=1)
+    result = fit(kernel, X, y, batch)
     whitener = np.linalg.cholesky(np.linalg.inv(covariance))
     errors = (draws_of(kernel, result)["beta"] - mode) @ whitener
     assert errors.mean(0) == approx(0, abs=0.06)

@@ -90,6 +90,7 @@ def test_differences_of_gradients_give_the_hessians_products(rows):
 def test_few_draws_and_their_gradients_give_a_gaussians_metric():
     root = RNG.normal(size=(8, 8)) * np.geomspace(0.01, 100, 8)[:, None]
     noise = RNG.normal(size=(40, 8))
-    metric = Metric.learn(noise @ root.T, -noise @ np.linalg.inv(root))
-    whitened = np.linalg.solve(root, metric.velocity(np.eye(8)).T)
+    metric, places = Metric.learn(noise @ root.T, -noise @ np.linalg.inv(root))
+    assert_allclose(metric.positions(places), noise @ root.T, atol=1e-8)
+    whitened = np.linalg.solve(root, (metric.positions(np.eye(8)) - metric.centre).T)
     assert np.abs(np.log(np.linalg.svd(whitened)[1])).max() < np.log(1.31)
