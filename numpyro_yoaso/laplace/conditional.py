@@ -99,7 +99,7 @@ class Conditionals:
     ) -> None:
         self._journal = journal
         self.coordinates, self.form, self.size = coordinates, form, len(form.order)
-        self._seed, self.centrings = seed, _CENTRINGS * (not form.cut)
+        self._seed, self.wants_gradient = seed, True
         self.noise = functools.cache(
             lambda count: mirrored_noise(count, self.size, np.random.default_rng([seed, count]))
         )
@@ -120,7 +120,7 @@ class Conditionals:
         """For fits of which only the height is wanted: with more draws, if it is rough there."""
         affordable = _TIME_FOR_PROFILES / (3 * num_points * self.coordinates.gradients.cost)
         found = copy.copy(self._with(min(affordable, 4 * LANES, LANES * at.roughness / _ROUGH)))
-        found.centrings = 0
+        found.wants_gradient = False
         return found
 
     def _with(self, num_draws: float) -> "Conditionals":
@@ -172,8 +172,10 @@ class Conditionals:
             # With entries cut, a misfit stays. But one whole step fits a quadratic density.
             is_whole = self.form.cut and rate == 1 and now.roughness < _EXACT
             is_exact = (is_whole or now.misfit < _EXACT) and now.shortfall < 1e-2
+            if not self.wants_gradient:  # The Hessian's changes leave some misfit in any case.
+                is_exact |= now.misfit < now.roughness / 4 and now.shortfall < _SMALL_GAIN
             # Steps this short will not make up the shortfall either.
-            left = 10 * now.shortfall * (rate > _RATES[-3])
+            left = (10 if self.wants_gradient else 1) * now.shortfall * (rate > _RATES[-3])
             is_slow = max(now.elbo - before.elbo, left) < _SMALL_GAIN
             if now is before or is_exact or is_slow:
                 break
@@ -226,7 +228,9 @@ class Conditionals:
 
         In a non-centred model, the least error there swamps the hyperparameters' gradient.
         """
-        for _ in range(self.centrings if len(at.hyper) else 0):
+        for _ in range(
+            _CENTRINGS * bool(len(at.hyper) and self.wants_gradient and not self.form.cut)
+        ):
             if not at.shortfall > _CENTRED:
                 break
             mean = at.mean + at.precision.solve(at.grad[None])[0]

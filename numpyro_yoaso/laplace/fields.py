@@ -78,3 +78,38 @@ def _scales(precision: Precision) -> np.ndarray:
     """The sd of each latent given the later ones."""
     border = precision.sweeps.diagonal(precision.form.num_sparse)
     return np.append(precision.factor.pivots**-0.5, border)
+
+
+class Whitened:
+    """The same for dense Gaussians, after the centre's own weights have been taken out.
+
+    The weights that are left are 0 at the centre, and most stay so near 0 that they can be dropped.
+    """
+
+    constant = None
+
+    def __init__(
+        self, centre: Conditional, others: list[tuple[float, Conditional]], room: float, most: int
+    ) -> None:
+        """It keeps `most` at the most, and otherwise loses `room` nats, over these shares of fits."""
+        sweeps = centre.precision.sweeps
+        self.centre, self.mixing = centre, (sweeps / sweeps.diagonal()[:, None]).T
+        self._unmixing = lapack.dtrtri(self.mixing)[0]
+        losses = sum(
+            share / 2 * np.square(np.triu(root := self._root(at), 1) / root.diagonal())
+            for share, at in others
+        )
+        order = np.argsort(losses, None)
+        count = min(np.sum(np.cumsum(np.ravel(losses)[order]) > room), most)
+        self.rows, self.columns = np.divmod(np.sort(order[len(order) - count :]), len(sweeps))
+        self.rounds = self.rows
+
+    def _root(self, at: Conditional) -> np.ndarray:
+        """The upper triangle that takes these coordinates to noise."""
+        return lapack.dtrtrs(at.precision.sweeps.T, self.mixing)[0]
+
+    def __call__(self, at: Conditional) -> np.ndarray:
+        root, shift = self._root(at), self._unmixing @ (at.best_mean - self.centre.mean)
+        weights = -root[self.rows, self.columns] / root.diagonal()[self.rows]
+        offsets = shift - np.bincount(self.rows, weights * shift[self.columns], len(shift))
+        return np.concatenate([offsets, weights, -np.log(root.diagonal())])

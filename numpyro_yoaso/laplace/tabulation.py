@@ -12,7 +12,7 @@ from scipy.special import softmax
 from numpyro_yoaso.laplace.cholesky import in_stages
 from numpyro_yoaso.laplace.conditional import Conditional
 from numpyro_yoaso.laplace.curves import KNOTS, warp
-from numpyro_yoaso.laplace.fields import Autoregression
+from numpyro_yoaso.laplace.fields import Autoregression, Whitened
 from numpyro_yoaso.laplace.modes import Mode
 from numpyro_yoaso.laplace.profile import Profile, trace_profile
 from numpyro_yoaso.laplace.slices import Slice, Slices
@@ -34,19 +34,25 @@ class Tabulated(NamedTuple):
 
 def _cheapest_form(
     slices: Slices, centre: Conditional, profiles: list[Profile[Conditional]]
-) -> Autoregression:
+) -> Autoregression | Whitened:
     """Weights that vary can cost far more than the model. They stay if they pay for that."""
     fixed, noise = Autoregression(centre, varies=False), slices.inner.noise(4)[::2]
-    if (len(KNOTS) - 1) * len(profiles) * len(fixed.rows) > _MOST_FIELDS:
-        return fixed
+    shares = [softmax(profile.heights.mean(0)) for profile in profiles]
+    others = [
+        pair
+        for own, p in zip(shares, profiles, strict=True)
+        for pair in zip(own, p.fits, strict=True)
+    ]
+    most = _MOST_FIELDS // (len(KNOTS) - 1) // max(len(profiles), 1)
     # Chains slow down with about the root of the loss, and little if the guide misses by more.
     saving = _A_WEIGHT * len(fixed.rows) / (slices.coordinates.gradients.cost + _A_MAP)
-    room = min(_NEGLIGIBLE + (saving / 3) ** 2 + min(saving, 1) * centre.divergence / 4, _MOST_LOSS)
-    for profile in profiles:
-        room -= softmax(profile.heights.mean(0)) @ [fixed.loss(at, noise) for at in profile.fits]
-        if not room > 0:
-            return Autoregression(centre, varies=True)
-    return fixed
+    room = min(_NEGLIGIBLE + min(saving, 1) * centre.divergence / 4, _MOST_LOSS)
+    if others and saving > 0.5 and not (centre.precision.form.num_sparse or len(slices.signs)):
+        return Whitened(centre, others, min(room, 0.2), most)
+    room = min(room + (saving / 3) ** 2, _MOST_LOSS)
+    losses = itertools.accumulate(share * fixed.loss(at, noise) for share, at in others)
+    is_steady = len(fixed.rows) > most or all(loss < room for loss in losses)
+    return fixed if is_steady else Autoregression(centre, varies=True)
 
 
 def _along_an_axis(slices: Slices, at: Slice, axis: np.ndarray) -> Profile[Slice]:
@@ -134,11 +140,10 @@ def tabulate(
         scales[own] += medians * at.scale_sd[own]
         group_slopes[own] = curves * at.scale_sd[own, None]
 
-    stages, mixing = in_stages(written.rounds), np.zeros((0, 0))
+    stages, mixing = in_stages(written.rounds), written.mixing
     if written.constant is not None:
         anchors = np.append(anchors, written.constant)
-        if (dense := written.mixing) is not None:
-            stages, mixing = stages[:0], dense
+        stages = stages if mixing is None else stages[:0]
     # Padding reads a field of zeros, and adds to a row past the end.
     weights = np.where(stages < 0, -1, size + stages).ravel()
     kept = np.r_[
@@ -160,7 +165,7 @@ def tabulate(
         fields=padded(np.vstack([middle, *changes]))[:, kept].T,
         rows=np.append(written.rows, size)[stages],
         columns=np.append(written.columns, size)[stages],
-        mixing=mixing,
+        mixing=np.zeros((0, 0)) if mixing is None else mixing,
         constraints=vectors,
         previous=position[previous] if (previous >= 0).any() else np.zeros(0, int),
         group_slopes=group_slopes,

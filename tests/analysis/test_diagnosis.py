@@ -176,4 +176,4 @@ def test_a_million_rows_are_weighed_precisely_and_a_few_draws_at_a_time():
 def test_an_infinite_weight_is_not_taken_for_none():
     log_weights = np.append(np.random.default_rng(0).normal(0, 0.1, 1000), np.inf)
     assert estimate_khat(log_weights, np.random.default_rng(0)) == np.inf
-    assert estimate_log_evidence(log_weights)[0] == np.inf
+    assert estimate_log_evidence(log_weights, np.inf)[0] == np.inf
