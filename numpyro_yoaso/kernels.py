@@ -143,6 +143,8 @@ class Kernel(SVI):
         if init_state is None:
             return assembly, state
         resumed = assembly.adopt(init_state)
+        if frame:
+            assembly.frame = assembly.frame._replace(rivals=frame.rivals)
         if not isinstance(resumed, State) or _form(resumed) != _form(state):
             raise ValueError(
                 "init_state is from a kernel with another guide, optimizer, options or data "
@@ -367,6 +369,7 @@ class Kernel(SVI):
             trace,
             data_shapes=shapes,
             stages=assembly.stages,
+            rivals=assembly.frame.rivals.names,
             **outcome._asdict(),
         )
 

@@ -29,7 +29,7 @@ from numpyro_yoaso.density.runs import ModelRun
 from numpyro_yoaso.guides import AutoMixed
 from numpyro_yoaso.guides.reading import Reading
 from numpyro_yoaso.guides.stock import parts_of
-from numpyro_yoaso.guides.transported import Transported
+from numpyro_yoaso.guides.transported import Transported, record_among
 from numpyro_yoaso.laplace.pullback import HostMap
 
 _TRACKED = 256  # entries of a site
@@ -106,6 +106,7 @@ class MappedDraws(GuideDraws):
         own = {n: np.asarray(v) for n, v in params.items() if n not in traced.description.others}
         self._affine = gaussian.affine(own)
         self._transported = Transported.among(own, gaussian.prefix)
+        self.record = record_among(own, gaussian.prefix)
         self.map = HostMap(self._transported.transport) if self._transported else None
         self.cost = self.gradients.cost + (self.map.cost / 2 if self.map else 0)
         self.identity = self.joint.only(), own

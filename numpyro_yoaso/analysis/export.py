@@ -14,7 +14,7 @@ from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.batches import check_memory, collect, each_draw, seeds
-from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
+from numpyro_yoaso.analysis.checks import as_key, rivals_of, takes_a_fit
 from numpyro_yoaso.analysis.dic import dic
 from numpyro_yoaso.analysis.draws import HostArrays, MappedDraws
 from numpyro_yoaso.analysis.fitted import Fitted, restore
@@ -26,6 +26,7 @@ from numpyro_yoaso.analysis.quantities import Groups, Wanted, quantities
 from numpyro_yoaso.analysis.report import Diagnosis
 from numpyro_yoaso.analysis.saved import params_dataset
 from numpyro_yoaso.chains.mixing import NUM_CHAINS, NUM_DRAWS, SMALL_SITE, mixing_of
+from numpyro_yoaso.chains.rounds import Budget
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.chunks import total
 from numpyro_yoaso.core.compat import arviz_container
@@ -142,7 +143,14 @@ def to_arviz(
     check_memory(sizes | (of_prior.shapes if of_prior else {}), num_samples, _HOW_TO_ASK_FOR_LESS)
 
     with tqdm(disable=not progress_bar, leave=False) as bar:
-        request = Request(rng_key, getattr(result, "rivals", ()), refine, None, max_seconds)
+        request = Request(
+            rng_key,
+            rivals_of(result),
+            getattr(result, "converged", None),
+            refine,
+            None,
+            max_seconds,
+        )
         posterior = assess(fitted, request, deadline, bar)
         report = Diagnosis.of(
             posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key)
@@ -186,6 +194,13 @@ def to_arviz(
         ),
         "params": params_dataset(fitted.params, tuple(description.names_of("param", "mutable"))),
     }
+    if num_fitted := sum(
+        map(np.size, jax.tree.leaves([fitted.params.get(n) for n in description.names_of("param")]))
+    ):
+        attrs["loo_note"] = datasets.get("log_likelihood", xarray.Dataset()).attrs["loo_note"] = (
+            f"LOO and WAIC are optimistic: {num_fitted:,} param values were fitted to these data, "
+            "and are the same in every draw. Each can add about a nat."
+        )
     datasets = {name: data for name, data in datasets.items() if data}
     return arviz_container(datasets, attrs | {"distinct_draws": draws.num_distinct})
 
@@ -204,7 +219,7 @@ def _corrected(
     fitted: Fitted, posterior: Posterior, count: int, replicates: bool, bar: tqdm
 ) -> _Chosen:
     assert posterior.chains and posterior.packing
-    latents, stats = posterior.chains.take(count, bar)
+    latents, stats = posterior.chains.take(count, Budget(bar, math.inf))
     count, stats = len(latents) * latents.shape[1], {n: v.ravel() for n, v in stats.items()}
     is_unconstrained = isinstance(fitted.draws, MappedDraws)
     joint = fitted.draws.joint if is_unconstrained else fitted.retraced(replicates=replicates)[1]

@@ -11,13 +11,16 @@ from scipy.special import softmax
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.comparison import GOOD_ERRORS, Comparison, SiteReport, Verdict
+from numpyro_yoaso.analysis.doubts import Doubt, doubts_about
 from numpyro_yoaso.analysis.draws import GuideDraws
 from numpyro_yoaso.analysis.fitted import Fitted
 from numpyro_yoaso.analysis.importance import Weights, weigh
 from numpyro_yoaso.analysis.refinement import NoChains, Refinement, joint_for_chains
+from numpyro_yoaso.analysis.survey import Survey, survey
 from numpyro_yoaso.analysis.vouching import compare
 from numpyro_yoaso.chains.mixing import MOST_DIVERGENT
-from numpyro_yoaso.chains.rounds import BUDGET, USUAL_GRADIENTS, Budget, Chains, glance
+from numpyro_yoaso.chains.pooling import Chains, divergent
+from numpyro_yoaso.chains.rounds import BUDGET, USUAL_GRADIENTS, Budget, glance
 from numpyro_yoaso.chains.sampler import Sampler
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Packing
@@ -35,9 +38,11 @@ class Posterior:
     Attributes:
         weights: Those of the guide's draws.
         comparisons: By continuous site, the guide's draws against better ones.
-        rivals: The sites in which another mode of comparable mass differs.
+        rivals: The sites in which another mode differs.
+        survey: Where the mass lies, if that was looked into.
+        doubts: By site, why the draws may miss some of the mass, or what else they cannot mend.
         chains: If set, their draws are the posterior's, and lie as in `packing`.
-        sampler: The lanes as far as they got, also if they only measured the guide.
+        samplers: The lanes as far as they got, also if they only measured the guide.
         num_gradients: Theirs, with all the tuning.
         no_chains: Why none can run or did, if they might have been expected.
         seconds_needed: Roughly, for chains that the budget cut short or left out. Otherwise 0.
@@ -48,9 +53,11 @@ class Posterior:
     sites: dict[str, SiteReport]
     comparisons: dict[str, Comparison]
     rivals: tuple[str, ...]
+    survey: Survey | None = None
+    doubts: dict[str, Doubt] = dataclasses.field(default_factory=dict)
     chains: Chains | None = None
     packing: Packing | None = None
-    sampler: Sampler | None = None
+    samplers: tuple[Sampler, ...] = ()
     num_gradients: int = 0
     no_chains: str = ""
     seconds_needed: float = 0.0
@@ -60,10 +67,11 @@ class Posterior:
 
 
 class Request(NamedTuple):
-    """The options of `diagnose`, and the rivals that the fit found."""
+    """The options of `diagnose`, and what the fit found."""
 
     rng_key: jax.Array
     rivals: tuple[str, ...]
+    is_converged: bool | None
     refine: bool | None
     num_samples: int | None = None
     max_seconds: float | None = None
@@ -103,7 +111,7 @@ def _assess(
     try:
         if request.refine or (request.refine is None and fitted.wants_chains):
             refinement = Refinement.of(fitted)
-        elif not fitted.draws.tracked or fitted.draws.discrete:
+        else:
             joint_for_chains(fitted)  # The advice must not name chains that cannot run.
     except NoChains as error:
         if request.refine:
@@ -111,19 +119,44 @@ def _assess(
         reason = str(error)
     budget.bar.set_description_str("weighing the guide's draws")
     given = fitted.draws, request.rng_key, request.num_samples, refinement is not None
-    found = _weighed(
-        fitted.draws, earlier.weights if earlier else weigh(*given), (earlier or request).rivals
-    )
-    if found.verdict != Verdict.GOOD or request.refine:
-        found, budget.num_gradients = (
-            found.but(no_chains=reason),
-            earlier.num_gradients if earlier else 0,
+    found = _weighed(fitted.draws, earlier.weights if earlier else weigh(*given), request.rivals)
+    found = found.but(no_chains=reason * (found.verdict != Verdict.GOOD))
+    if earlier and earlier.survey and earlier.survey.is_complete:
+        found = found.but(survey=earlier.survey, samplers=earlier.samplers)
+        budget.num_gradients = earlier.num_gradients
+    # Even weights prove nothing of where the guide never draws.
+    if not reason and (refinement or found.verdict != Verdict.POOR):
+        found = _explored(
+            found, refinement or Refinement.of(fitted), request, budget, bool(refinement)
         )
-        if refinement:
-            found = _refined(
-                found.but(sampler=earlier and earlier.sampler), refinement, request, budget
-            )
-    return _with_discrete_sites(found.but(num_gradients=budget.num_gradients), fitted)
+    found = found.but(num_gradients=budget.num_gradients)
+    return _with_doubts(
+        found, doubts_about(fitted, found, request.is_converged, request.rng_key), fitted
+    )
+
+
+def _explored(
+    found: Posterior, refinement: Refinement, request: Request, budget: Budget, may_refine: bool
+) -> Posterior:
+    usual = USUAL_GRADIENTS * refinement.gradients.cost
+    if usual > _GLANCES * budget.work and not (
+        request.refine or budget.deadline or refinement.has_own_map
+    ):
+        return _too_costly(found, usual) if found.verdict != Verdict.GOOD else found
+    budget.bar.set_description_str("looking beyond the peak")
+    where = found.survey or survey(refinement, request.rng_key, budget.deadline)
+    found = found.but(survey=where, rivals=tuple(dict.fromkeys(found.rivals + where.rivals)))
+    is_clear = found.verdict == Verdict.GOOD and where.is_simple and not request.refine
+    if is_clear or not may_refine or any(shelves.unbounded for shelves in where.shelves):
+        return found
+    return _refined(found, refinement, request, budget)
+
+
+def _too_costly(found: Posterior, work: float) -> Posterior:
+    seconds = work / 1e9
+    return found.but(
+        no_chains=f"they would take about {seconds:,.0f} seconds", seconds_needed=seconds
+    )
 
 
 def _weighed(draws: GuideDraws, weights: Weights, rivals: tuple[str, ...]) -> Posterior:
@@ -143,43 +176,34 @@ def _weighed(draws: GuideDraws, weights: Weights, rivals: tuple[str, ...]) -> Po
 def _refined(
     found: Posterior, refinement: Refinement, request: Request, budget: Budget
 ) -> Posterior:
-    usual, is_forced = (
-        USUAL_GRADIENTS * refinement.gradients.cost,
-        request.refine or budget.deadline,
-    )
-    costly = found.but(
-        no_chains=f"they would take about {usual / 1e9:,.0f} seconds", seconds_needed=usual / 1e9
-    )
-    if usual > _GLANCES * budget.work and not (is_forced or refinement.has_own_map):
-        return costly
+    where = found.survey
+    assert where
+    usual = USUAL_GRADIENTS * refinement.gradients.cost * len(where.targets)
+    is_affordable = usual <= budget.work or request.refine or budget.deadline
     budget.bar.set_description_str("chains")
-    rounds, sampler = refinement.rounds(budget), found.sampler
-    is_affordable, budget.work = usual <= budget.work, max(budget.work, 3 * usual)
-    if sampler is None:
-        try:
-            sampler, rivals = refinement.start(request.rng_key, budget)
-        except NoChains as error:
-            return found.but(no_chains=str(error))
-        found = found.but(sampler=sampler, rivals=tuple(dict.fromkeys(found.rivals + rivals)))
-        if usual > BUDGET / _GLANCES and not request.refine:
-            glance(sampler, budget)
-            if min(sampler.counts) > 1 and sampler.divergent <= MOST_DIVERGENT:
+    rounds, budget.work = refinement.rounds(budget), max(budget.work, 3 * usual)
+    if not found.samplers:
+        if not (samplers := where.samplers(request.rng_key)):
+            return found.but(no_chains="none of the map's draws has a finite density")
+        found = found.but(samplers=samplers)
+        if usual > BUDGET / _GLANCES and where.is_simple and not request.refine:
+            glance(samplers[0], budget)
+            if min(samplers[0].counts) > 1 and divergent(samplers) <= MOST_DIVERGENT:
                 sites, comparisons = compare(
-                    refinement, sampler, found.weights.free, request.rng_key
+                    refinement, samplers[0], found.weights.free, request.rng_key
                 )
                 verdict = Verdict.worst(site.verdict for site in sites.values())
                 found = found.but(verdict=verdict, sites=sites, comparisons=comparisons)
                 if verdict == Verdict.ROUGH:
                     return found
-            if not (is_affordable or is_forced):
-                return found.but(no_chains=costly.no_chains, seconds_needed=costly.seconds_needed)
-    chains = rounds(sampler)
+        if not is_affordable:
+            return _too_costly(found, usual)
+    chains = rounds(found.samplers)
     needed = 0 if chains.have_mixed else max(chains.work_left, usual) / 1e9
-    found = found.but(sampler=chains.sampler, seconds_needed=needed)
+    found = found.but(samplers=chains.samplers, seconds_needed=needed)
     if chains.draws is None:
-        return found.but(
-            no_chains="the time ran out before they were tuned", seconds_needed=usual / 1e9
-        )
+        reason = "the time ran out before they were tuned"
+        return found.but(no_chains=reason, seconds_needed=usual / 1e9)
     return _corrected(found.but(chains=chains, packing=refinement.packing), chains, refinement)
 
 
@@ -204,17 +228,17 @@ def _corrected(found: Posterior, chains: Chains, refinement: Refinement) -> Post
     return found.but(verdict=verdict, sites=sites, comparisons=comparisons)
 
 
-def _with_discrete_sites(found: Posterior, fitted: Fitted) -> Posterior:
-    """And with the sites that no statistic of the draws can clear."""
-    # A discrete latent that is drawn exactly is as good as those that it is drawn given.
-    worst = Verdict.worst([Verdict.GOOD, *(site.verdict for site in found.sites.values())])
-    sites = found.sites | dict.fromkeys(
-        fitted.traced.description.of_kind("discrete"), SiteReport(worst)
-    )
-    doubtful = *found.rivals, *fitted.draws.mean_field
-    for name in doubtful:
-        sites[name] = dataclasses.replace(sites.get(name, SiteReport(worst)), verdict=Verdict.POOR)
-    return found.but(sites=sites, verdict=Verdict.POOR if doubtful else found.verdict)
+def _with_doubts(found: Posterior, doubts: dict[str, Doubt], fitted: Fitted) -> Posterior:
+    """And with the discrete sites."""
+    # One that is drawn exactly is as good as those that it is drawn given.
+    exact = Verdict.worst([Verdict.GOOD, *(site.verdict for site in found.sites.values())])
+    sites = found.sites | {
+        name: SiteReport(found.verdict if name in fitted.draws.approximated else exact)
+        for name in fitted.traced.description.of_kind("discrete")
+    }
+    for name in doubts:
+        sites[name] = dataclasses.replace(sites.get(name, SiteReport(exact)), verdict=Verdict.POOR)
+    return found.but(sites=sites, doubts=doubts, verdict=Verdict.POOR if doubts else found.verdict)
 
 
 def _digest(tree: object) -> Hashable:

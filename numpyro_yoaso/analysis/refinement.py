@@ -14,18 +14,10 @@ from numpyro_yoaso.analysis.draws import MappedDraws
 from numpyro_yoaso.analysis.fitted import Fitted
 from numpyro_yoaso.chains.mixing import Mixing, mixing_of
 from numpyro_yoaso.chains.rounds import Budget, Judge, Rounds
-from numpyro_yoaso.chains.sampler import Sampler
-from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Packing, floats
-from numpyro_yoaso.density.density import Arrays, Density, trace_density
+from numpyro_yoaso.density.density import Arrays, Density
 from numpyro_yoaso.density.gradients import Flat, Gradients
 from numpyro_yoaso.density.joint import Joint
-from numpyro_yoaso.laplace.build import Builder, NoMap
-from numpyro_yoaso.laplace.journal import Journal
-from numpyro_yoaso.laplace.pullback import HostMap
-from numpyro_yoaso.laplace.starts import Starts, from_priors
-from numpyro_yoaso.laplace.target import Target
-from numpyro_yoaso.laplace.transport import Transport
 
 _DERIVED = 1024  # entries of a deterministic site that are judged. All of a latent's are.
 
@@ -38,6 +30,8 @@ def joint_for_chains(fitted: Fitted) -> Joint:
     """The model on its unconstrained latents, with the discrete ones summed out."""
     if not (draws := fitted.draws).tracked:
         raise NoChains("the model has no continuous latents")
+    if fitted.traced.density.is_noisy:
+        raise NoChains("the model draws noise of its own, which chains would freeze")
     if isinstance(draws, MappedDraws):
         return draws.joint
     with contextlib.suppress(ValueError):  # Their values cannot be listed.
@@ -77,24 +71,6 @@ class Refinement:
         """Whether the fit has taken hundreds of gradients on all the rows already."""
         return isinstance(self.fitted.draws, MappedDraws) and self.fitted.draws.map is not None
 
-    def _map(self, rng_key: jax.Array, budget: Budget) -> tuple[HostMap, tuple[str, ...]]:
-        """With the sites in which a rival mode differs."""
-        fitted, packing, gradients = self.fitted, self.packing, self.gradients
-        if isinstance(fitted.draws, MappedDraws) and fitted.draws.map:
-            return fitted.draws.map, ()
-        own = fitted.draws.flat(rng_key, packing, 64).astype(float)
-        # A point estimate gets an sd all the same.
-        mean, sd = np.median(own, 0), np.where(own.std(0) > 1e-12, own.std(0), 0.1)
-        density = trace_density(fitted.traced.run, places=True).density
-        place = from_priors(fitted.call, density, packing)
-        starts = Starts(density.description, packing, place, mean, words_of(rng_key), gradients)
-        timed = gradients.until(budget.deadline)
-        try:
-            built = Builder(density, timed, starts, Journal(timed))(None, 0)
-        except NoMap:
-            return HostMap(Transport.diagonal(mean, sd)), ()
-        return HostMap(built.transport), built.rivals
-
     @functools.cached_property
     def _judge(self) -> Judge:
         """It looks at what `az.summary` will: the latents' values, and the deterministic sites."""
@@ -122,11 +98,3 @@ class Refinement:
         tracked, entries = self.fitted.draws.tracked, self.packing.entries
         watched = np.concatenate([entries[name].ravel()[at] for name, at in tracked.items()])
         return Rounds(self._judge, watched, budget)
-
-    def start(self, rng_key: jax.Array, budget: Budget) -> tuple[Sampler, tuple[str, ...]]:
-        """With the sites in which a rival mode differs."""
-        host_map, rivals = self._map(rng_key, budget)
-        rng = np.random.default_rng([*words_of(rng_key), 2])
-        if (sampler := Sampler.start(Target(self.gradients, host_map), rng)) is None:
-            raise NoChains("none of the map's draws has a finite density")
-        return sampler, rivals

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 from numpyro.infer.svi import SVIRunResult
+from scipy.special import logsumexp, softmax
 
 from numpyro_yoaso.analysis import wording
 from numpyro_yoaso.analysis.comparison import TOLERABLE_ERRORS, Comparison, SiteReport, Verdict
+from numpyro_yoaso.analysis.doubts import Doubt, where_it_diverged
 from numpyro_yoaso.analysis.draws import GuideDraws
 from numpyro_yoaso.analysis.posterior import Posterior
+from numpyro_yoaso.chains.masses import proportions
 from numpyro_yoaso.core.results import Failure, Result
+from numpyro_yoaso.laplace.search import Record
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,11 +49,16 @@ class Diagnosis:
             `elbo` is no bound on the evidence.
         approximated_discrete: The discrete latents that are not summed out exactly.
         sites: A `SiteReport` for each latent site, and for a deterministic one that has not mixed.
-        rivals: The sites in which `fit` found another mode of comparable mass.
+        rivals: The sites in which the modes differ.
         mean_field: The discrete latents that the default guide could not sum out.
+        doubts: By site, a fault that no statistic of the draws can show.
+        num_starts: How many starts looked for modes. 0 if none did.
+        mode_gaps: For each other mode that they found, how many nats of mass it is below the best.
+        mode_masses: The share of each mode in the export, if it covers several.
         num_gradients: How many the chains took. 0 if they did not run.
         num_transitions: How many they made after their tuning.
         num_divergent: How many of those diverged somewhere along their path.
+        divergence: Why and where, if they are too many.
         no_chains: Why they did not run or could not, if the guide needed them.
         seconds_needed: Roughly, for chains that the budget cut short or left out. Otherwise 0.
         comparisons: The draws behind `sites`, for `plot_sites`.
@@ -78,9 +87,14 @@ class Diagnosis:
     sites: dict[str, SiteReport]
     rivals: tuple[str, ...]
     mean_field: tuple[str, ...]
+    doubts: dict[str, Doubt]
+    num_starts: int
+    mode_gaps: tuple[float, ...]
+    mode_masses: tuple[float, ...]
     num_gradients: int
     num_transitions: int
     num_divergent: int
+    divergence: str
     no_chains: str
     seconds_needed: float
     comparisons: dict[str, Comparison] = dataclasses.field(compare=False)
@@ -95,7 +109,12 @@ class Diagnosis:
         deviance: Callable[[], tuple[float, float]],
     ) -> "Diagnosis":
         """Put the record of a fit and its posterior together."""
-        weights, sampler = posterior.weights, posterior.sampler
+        weights, samplers = posterior.weights, posterior.samplers
+        record = posterior.survey.record if posterior.survey else Record.none(0)
+        evidence, masses = weights.log_evidence, posterior.chains.masses if posterior.chains else ()
+        if masses:  # The guide's weights see only its own mode.
+            logs, errors = np.transpose(masses)
+            evidence = float(logsumexp(logs)), float(np.linalg.norm(errors * softmax(logs)))
         losses, is_ours = np.asarray(result.losses, np.float64), isinstance(result, Result)
         converged = result.converged if is_ours else None
         accepted = np.asarray(result.trace.accepted) if is_ours else ()
@@ -111,8 +130,8 @@ class Diagnosis:
             num_skipped=int(skipped.sum()),
             elbo=weights.elbo[0],
             elbo_se=weights.elbo[1],
-            log_evidence=weights.log_evidence[0],
-            log_evidence_se=weights.log_evidence[1],
+            log_evidence=evidence[0],
+            log_evidence_se=evidence[1],
             khat=weights.khat,
             khat_sd=weights.khat_sd,
             khat_threshold=weights.threshold,
@@ -124,10 +143,15 @@ class Diagnosis:
             sites=dict(posterior.sites),
             rivals=posterior.rivals,
             mean_field=draws.mean_field,
+            doubts=posterior.doubts,
+            num_starts=record.num_starts,
+            mode_gaps=tuple(map(float, record.gaps)),
+            mode_masses=tuple(proportions(masses)[0].tolist()) if masses else (),
             num_gradients=posterior.num_gradients,
-            num_transitions=sum(sampler.counts) if sampler else 0,
-            num_divergent=sampler.num_divergent if sampler else 0,
+            num_transitions=sum(sum(sampler.counts) for sampler in samplers),
+            num_divergent=sum(sampler.num_divergent for sampler in samplers),
             seconds_needed=posterior.seconds_needed,
+            divergence=where_it_diverged(posterior),
             no_chains=posterior.no_chains,
             comparisons=dict(posterior.comparisons),
             _deviance=functools.cache(deviance),

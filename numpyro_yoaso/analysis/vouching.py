@@ -24,8 +24,7 @@ def compare(
 ) -> tuple[dict[str, SiteReport], dict[str, Comparison]]:
     """Each site is `ROUGH` if the guide is near enough there, and otherwise `POOR`."""
     draws, packing = refinement.fitted.draws, refinement.packing
-    places = (np.array([place for place, _ in own]) for own in sampler.kept)
-    lanes = [sampler.target.latents(sampler.metric.positions(own)) for own in places]
+    lanes = [*map(sampler.latents, sampler.kept)]
     better = np.concatenate(lanes)
     variance, own = better.var(0, dtype=float), draws.flat(rng_key, packing, _GUIDE_DRAWS)
     jumps = sum(np.square(np.diff(lane, axis=0)).sum(0, dtype=float) for lane in lanes)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from numpyro_yoaso.analysis.comparison import SiteReport, Verdict
+from numpyro_yoaso.analysis.doubts import Doubt
 from numpyro_yoaso.chains.mixing import ENOUGH_ESS
 
 if TYPE_CHECKING:
@@ -44,23 +45,32 @@ def _is_near(site: SiteReport) -> bool:
     return site.rhat <= _NEAR_RHAT and site.ess >= ENOUGH_ESS / 4
 
 
-def _has_diverged(report: "Diagnosis") -> bool:
-    """Whether sites that have mixed failed all the same."""
-    sites = (site for name, site in report.sites.items() if name not in report.rivals)
-    return any(site.has_mixed and site.verdict == Verdict.POOR for site in sites)
+def _doubts(report: "Diagnosis") -> dict[Doubt, str]:
+    """With their sites' names."""
+    found = {doubt: [n for n, own in report.doubts.items() if own is doubt] for doubt in Doubt}
+    return {doubt: _names(names) for doubt, names in found.items() if names}
+
+
+def _starts(report: "Diagnosis") -> str:
+    if not report.num_starts:
+        return "none looked for other modes"
+    text = f"{report.num_starts:,}, which found "
+    if report.mode_masses:
+        return text + f"modes with {', '.join(f'{m:.1%}' for m in report.mode_masses)} of the mass"
+    if not (gaps := report.mode_gaps):
+        return text + "one mode"
+    return text + f"{1 + len(gaps)} modes; the second is {gaps[0]:,.1f} nats below the best"
 
 
 def finding(report: "Diagnosis") -> str:
-    if report.rivals:
-        return f"another mode of comparable mass differs in {_names(report.rivals)}"
-    if report.mean_field:
-        return f"{_names(report.mean_field)} is mean-field, which can miss other combinations"
+    if doubts := _doubts(report):
+        return "; ".join(doubt.value[0].format(names) for doubt, names in doubts.items())
     if report.verdict == Verdict.CORRECTED:
         if report.failure:
             return f"the chains have mixed, but {report.failure.value}"
         return "chains from the guide's draws have mixed, and to_arviz gives theirs"
-    if _has_diverged(report):
-        return f"{report.num_divergent:,} of {report.num_transitions:,} transitions diverged"
+    if report.divergence:
+        return f"{report.num_divergent:,} of {report.num_transitions:,} transitions diverged: {report.divergence}"
     if unmixed := _unmixed(report):
         if far := [name for name, site in unmixed.items() if not _is_near(site)]:
             return f"the chains are far from mixing in {_names(far)}"
@@ -88,21 +98,18 @@ def advice(report: "Diagnosis") -> tuple[str, ...]:
         steps.append("Get the fit to converge first.")
     elif report.still_improving and not unmixed:
         steps.append("Run more steps: the loss was still falling.")
-    if report.num_skipped > 0.01 * report.num_steps or report.num_invalid or _has_diverged(report):
+    if report.num_skipped > 0.01 * report.num_steps or report.num_invalid or report.divergence:
         steps.append(
             "Find what is not finite: look for NaN in the data, for overflow, and for a latent "
             "whose prior allows values that the data rule out."
         )
-    if report.rivals:
-        steps.append(
-            f"Rule out all modes but one by a prior or a constraint on {_names(report.rivals)}, "
-            "or fit each from its own init_params."
-        )
-    if report.mean_field:
-        steps.append(f"Sum {_names(report.mean_field)} out in the model, or use DiscreteHMCGibbs.")
+    own = [
+        doubt.value[1].format(names) for doubt, names in _doubts(report).items() if doubt.value[1]
+    ]
+    steps += own
     if report.point_masses and not report.num_gradients:
         steps.append("Use a guide with a spread, such as AutoMixed or AutoNormal.")
-    if report.rivals or report.mean_field or report.failure or report.verdict == Verdict.GOOD:
+    if own or report.failure or report.verdict == Verdict.GOOD:
         return tuple(steps)
     if 0 < (seconds := report.seconds_needed) < _MOST_SECONDS:
         enough = 60 * math.ceil(3 * seconds / 60)
@@ -114,7 +121,7 @@ def advice(report: "Diagnosis") -> tuple[str, ...]:
     if report.verdict == Verdict.ROUGH and not (report.num_invalid or report.num_gradients):
         steps.append("Or move the draws nearer with to_arviz(..., resample=True).")
     if not steps and report.verdict == Verdict.POOR:
-        steps.append("Use a guide that can follow the posterior, or MCMC.")
+        steps.append("Use the default guide, or MCMC.")
     return tuple(steps)
 
 
@@ -166,6 +173,7 @@ def summary(report: "Diagnosis") -> str:
         "Verdict": f"{report.verdict}: {finding(report)}",
         "Converged": progress,
         "Steps": f"{report.num_steps:,} ({accepted}{report.num_skipped:,} not finite)",
+        "Starts": _starts(report),
         "Chains": chains,
         "ELBO": _with_error(report.elbo, report.elbo_se),
         "Log evidence": evidence,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_yoaso.chains.integrator import Lane, Path, State
+from numpyro_yoaso.chains.metric import Metric
 
 _MOST_STEPS, _MOST_REFINED = 256, 2048  # of a first path, and of any
 _REFINEMENTS = 1, 3, 9, 27, 81
@@ -39,6 +40,7 @@ class Transition(NamedTuple):
     state: State
     statistics: Statistics
     first_chance: float | None
+    end: State  # of the last path forward
 
 
 def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[Transition]:
@@ -66,4 +68,22 @@ def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[T
     energy = end.energy if moves else start.potential + float(momentum @ momentum) / 2
     statistics = Statistics(diverged, chance, energy, length / (by * count), steps)
     first_chance = chance * (not level) if end.is_stable else None
-    return Transition(end.state if moves else start, statistics, first_chance)
+    return Transition(end.state if moves else start, statistics, first_chance, end.state)
+
+
+def leap(
+    start: State, metric: Metric, entry: int, reach: float, rng: np.random.Generator
+) -> Lane[State]:
+    """A Metropolis move of one entry, to near 0 or to any order of magnitude out to `reach`."""
+    (row, axis), spread = metric.axis(entry), math.asinh(reach)
+    old = float(metric.centre[entry] + row @ start.place)
+    new = rng.normal() if rng.random() < 0.5 else math.sinh(rng.uniform(-spread, spread))
+
+    def proposal(x: float) -> float:
+        far = (abs(x) <= reach) / (2 * spread * math.hypot(1, x))
+        return math.exp(-x * x / 2) / math.sqrt(2 * math.pi) + far
+
+    moved = State(start.place + (new - old) * axis, 0 * start.force, 0.0)
+    end = (yield Path(moved, moved.force, 0.0, 1)).state
+    odds = np.exp(start.potential - end.potential) * proposal(old) / proposal(new)
+    return end if rng.random() < odds else start

@@ -5,6 +5,7 @@ estimates is exact for a Gaussian, from far fewer draws than either needs alone.
 long tail, which a path of any one length crosses slowly, is first bent toward a normal shape.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class Bends(NamedTuple):
     slopes: np.ndarray
 
     @classmethod
-    def learn(cls, draws: np.ndarray) -> "Bends | None":
+    def learn(cls, draws: np.ndarray, straight: np.ndarray) -> "Bends | None":
         if len(draws) < _DRAWS_TO_BEND:
             return None
         quantiles = np.sort(draws, 0)[(ndtr(KNOTS[1:] - 0.5) * len(draws)).astype(int)]
@@ -36,6 +37,7 @@ class Bends(NamedTuple):
         tails = np.nan_to_num(slopes[:, [0, -1]].max(1) / slopes[:, 2], posinf=0)
         # A bend shortens the steps, so only the slowest entries get one.
         jumps = np.square(np.diff(draws, axis=0)).mean(0) / draws.var(0)
+        tails[straight] = 0
         slowest = np.argsort(jumps)[:_MOST_BENDS]
         entries = slowest[(tails[slowest] > _LONG_TAIL) & (jumps[slowest] < 0.7 * np.median(jumps))]
         # The draws seldom show all of a tail, so it is taken to go on widening.
@@ -69,10 +71,12 @@ class Metric(NamedTuple):
         return cls(zeros, zeros + 1, np.zeros((0, size), dtype), zeros[:0])
 
     @classmethod
-    def learn(cls, draws: np.ndarray, grads: np.ndarray) -> tuple["Metric", np.ndarray]:
-        """With the noise that it takes to those draws."""
-        dtype, bends = draws.dtype, Bends.learn(draws)
-        draws, grads = draws.astype(float), grads.astype(float)
+    def learn(
+        cls, draws: np.ndarray, grads: np.ndarray, straight: Sequence[int] = ()
+    ) -> tuple["Metric", np.ndarray]:
+        """With the noise that it takes to those draws. The entries `straight` get no bend."""
+        dtype, bends = draws.dtype, Bends.learn(draws, np.array(straight, int))
+        draws, grads = draws.astype(float), np.nan_to_num(grads.astype(float), posinf=0, neginf=0)
         if bends:
             bends.undo(draws, grads)
         centre, slope = draws.mean(0), grads.mean(0)
@@ -86,6 +90,17 @@ class Metric(NamedTuple):
             (draws - metric.centre) / metric.scale, 1 / (1 + metric.stretches) - 1
         )
         return metric, noise.astype(dtype)
+
+    @property
+    def volume(self) -> float:
+        """The log determinant, but for the bends'."""
+        return float(np.log(self.scale, dtype=float).sum() + np.log1p(self.stretches).sum())
+
+    def axis(self, entry: int) -> tuple[np.ndarray, np.ndarray]:
+        """The row that takes noise to an entry less its centre, and the noise that adds 1 to it alone."""
+        unit = (np.arange(len(self.scale)) == entry).astype(self.scale.dtype)
+        inverse = self._stretch(unit / self.scale, 1 / (1 + self.stretches) - 1)
+        return self._stretch(unit * self.scale, self.stretches), inverse
 
     def _stretch(self, rows: np.ndarray, by: np.ndarray) -> np.ndarray:
         return rows + (rows @ self.directions.T * by) @ self.directions if len(by) else rows

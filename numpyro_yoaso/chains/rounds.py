@@ -3,14 +3,16 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_yoaso.chains.mixing import MOST_DIVERGENT, NUM_DRAWS, Mixing, thinning_for
-from numpyro_yoaso.chains.sampler import Draws, Sampler
+from numpyro_yoaso.chains.masses import mass_of
+from numpyro_yoaso.chains.mixing import NUM_DRAWS, Mixing, thinning_for
+from numpyro_yoaso.chains.pooling import Chains, pooled
+from numpyro_yoaso.chains.sampler import Sampler
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.build import on_the_host
 
@@ -22,6 +24,7 @@ _WORTH_A_TRIAL = 6  # times its cost, in work that is left
 _CLEAR_GAIN = 1.2  # A pilot is too short to show all that is slow about new chains.
 _COSTLY_MAP = 4  # times the model's own gradient
 _HOPELESS = 5  # budgets
+_DEALS = 4  # of the modes' draws among the chains
 
 # From the latents of an export, to how well each site has mixed.
 Judge = Callable[[np.ndarray], dict[str, Mixing]]
@@ -43,47 +46,12 @@ class Budget:
         return time.monotonic() < self.deadline if self.deadline else self.spent < self.work
 
 
-@dataclasses.dataclass(frozen=True)
-class Chains:
-    """Chains as far as they got.
-
-    Attributes:
-        draws: Those of an export of the default size. None if the budget ended before any.
-        mixing: That of each site in them.
-        work_left: Roughly, the nanoseconds that they would need in order to mix.
-    """
-
-    draws: Draws | None
-    mixing: dict[str, Mixing]
-    work_left: float
-    sampler: Sampler
-
-    @property
-    def is_calm(self) -> bool:
-        shown = self.draws.statistics["diverging"].mean() if self.draws else 0
-        return max(shown, self.sampler.divergent) <= MOST_DIVERGENT
-
-    @property
-    def have_mixed(self) -> bool:
-        return bool(self.draws) and all(site.suffices for site in self.mixing.values())
-
-    def take(self, count: int, bar: tqdm) -> Draws:
-        """A copy of chains that have mixed goes on, if they have fewer draws than that."""
-        sampler = self.sampler
-        if count > NUM_DRAWS and self.have_mixed:
-            sampler, budget = sampler.copy(), Budget(bar, math.inf)
-            sampler.most_kept += count
-            with on_the_host():
-                while (short := count / LANES / min(map(len, sampler.kept))) > 1:
-                    sampler.sample(short * sum(sampler.counts), budget)
-        return sampler.take(count)
-
-
 class _Forecast(NamedTuple):
     """How many transitions chains need in all."""
 
     sampler: Sampler
     needed: float
+    learned_at: float = -math.inf  # the budget that was spent when its metric was last tried anew
 
     @property
     def work(self) -> float:
@@ -94,8 +62,8 @@ class _Forecast(NamedTuple):
 
 def _may_do_without_map(sampler: Sampler) -> bool:
     """A map must pay for itself. But a cheap one guards against funnels that a pilot cannot show."""
-    gradients, host_map = sampler.target
-    if host_map is None:
+    gradients, host_map, _ = sampler.target
+    if host_map is None or sampler.reaches:
         return False
     k, g, n = host_map.transport.sizes
     return not (n and k + g) or host_map.cost > _COSTLY_MAP * gradients.cost
@@ -118,7 +86,7 @@ class Rounds(NamedTuple):
     def _forecast(self, sampler: Sampler) -> _Forecast:
         if min(map(len, sampler.kept)) < 5:
             return _Forecast(sampler, math.inf)
-        lanes = [np.array([place[self.watched] for place, _ in own], float) for own in sampler.kept]
+        lanes = [np.array([k.place[self.watched] for k in own], float) for own in sampler.kept]
         return _Forecast(sampler, NUM_DRAWS * max(thinning_for(lanes) * sampler.stride, 1.1))
 
     def _pilot(self, sampler: Sampler) -> _Forecast:
@@ -129,42 +97,70 @@ class Rounds(NamedTuple):
 
     def _relearned(self, now: _Forecast) -> _Forecast:
         """The chains that have the least work left, of these and some with a new metric."""
-        sampler = now.sampler
         # The random walk of a slow entry shortens with the square of a path's length.
-        if _may_do_without_map(sampler):
-            plain = self._pilot(sampler.relearned(has_map=False, least_length=2))
-            if _CLEAR_GAIN * plain.work < now.work:
-                return plain
-        trial = self._pilot(sampler.relearned(least_length=2))
-        return trial if _CLEAR_GAIN * trial.work < now.work else now
+        for has_map in [False] * _may_do_without_map(now.sampler) + [True]:
+            sampler = now.sampler
+            trial = self._pilot(sampler.relearned(has_map, least_length=2))
+            # Slowness shows with time, so both are judged after the same work.
+            ratio = (
+                trial.sampler.num_steps * trial.sampler.cost / (sampler.num_steps * sampler.cost)
+            )
+            if ratio > 1.5 and _CLEAR_GAIN * trial.work > now.work:
+                sampler.sample(min(ratio * sum(sampler.counts), now.needed), self.budget)
+                now = now._replace(needed=max(now.needed, self._forecast(sampler).needed))
+            if _CLEAR_GAIN * trial.work < now.work:
+                return trial
+        return now
 
-    @on_the_host()
-    def __call__(self, start: Sampler) -> Chains:
-        """From new lanes, or from where earlier ones ended, which stay as they are."""
-        budget, mixing, draws, sampler = self.budget, {}, None, start.copy()
-        now, learned_at = self._forecast(sampler), -math.inf
-        if now.needed == math.inf:
-            sampler.warm_up(_WARM_UP, budget)
-            now = self._pilot(sampler.relearned()) if budget(0, 0) else now
-        while budget(0, 0):
-            sampler, done = now.sampler, sum(now.sampler.counts)
-            is_slow = now.needed - done > max(_WORTH_A_TRIAL * (_WARM_UP + _PILOT), done)
-            if is_slow and budget.spent > 3 * learned_at:
-                now, learned_at = self._relearned(now), budget.spent
+    def _begun(self, start: Sampler) -> _Forecast:
+        if (now := self._forecast(sampler := start.copy())).needed < math.inf:
+            return now
+        sampler.warm_up(_WARM_UP, self.budget)
+        return self._pilot(sampler.relearned()) if self.budget(0, 0) else now
+
+    def _advanced(self, now: _Forecast) -> _Forecast:
+        """Until it has the transitions that it needs, or no hope of them."""
+        budget = self.budget
+        while budget(0, 0) and (done := sum(now.sampler.counts)) < now.needed:
+            is_slow = now.needed - done > max(_WORTH_A_TRIAL * (_WARM_UP + _PILOT), 2 * done)
+            if is_slow and budget.spent > 2 * now.learned_at:
+                now = self._relearned(now)._replace(learned_at=budget.spent)
             elif now.work > _HOPELESS * budget.work and not budget.deadline:
                 break
             elif now.needed > 6 * done:
-                sampler.sample(4 * done, budget)
-                now = self._forecast(sampler)
+                now.sampler.sample(4 * done, budget)
+                now = now._replace(needed=self._forecast(now.sampler).needed)
             else:
-                sampler.sample(now.needed, budget)
-                mixing = self.judge((draws := sampler.take(NUM_DRAWS)).latents)
-                if all(site.suffices for site in mixing.values()):
-                    break
-                more = np.clip(max(site.lack for site in mixing.values()), 0.1, 1.5)
-                needed, draws = sum(sampler.counts) * (1 + more), None
-                now = self._forecast(sampler)._replace(needed=needed)
-                budget.bar.set_postfix_str(f"R-hat {max(m.rhat for m in mixing.values()):.3f}")
-        if draws is None and min(now.sampler.counts):
-            mixing = self.judge((draws := now.sampler.take(NUM_DRAWS)).latents)
-        return Chains(draws, mixing, now.work, now.sampler)
+                now = now._replace(
+                    needed=min(now.needed, max(2.5 * done, self._forecast(now.sampler).needed))
+                )
+                now.sampler.sample(now.needed, budget)
+        return now
+
+    def _judged(self, parts: list[_Forecast]) -> Chains:
+        samplers, work = tuple(now.sampler for now in parts), sum(max(now.work, 0) for now in parts)
+        if not all(min(map(len, sampler.kept)) for sampler in samplers):
+            return Chains(samplers, (), None, {}, work)
+        rng = np.random.default_rng(sum(samplers[0].counts))
+        masses = tuple(mass_of(sampler, rng) for sampler in samplers if len(samplers) > 1)
+        # Which draws are of which mode is chance, and so is any R-hat that it alone brings.
+        for _ in range(_DEALS if masses else 1):
+            mixing = self.judge((draws := pooled(samplers, masses, NUM_DRAWS, rng)).latents)
+            if (chains := Chains(samplers, masses, draws, mixing, work)).have_mixed:
+                break
+        return chains
+
+    @on_the_host()
+    def __call__(self, starts: Sequence[Sampler]) -> Chains:
+        """From each mode's new lanes, or from where earlier ones ended, which stay as they are."""
+        parts = [*map(self._begun, starts)]
+        while True:
+            chains = self._judged(parts := [*map(self._advanced, parts)])
+            is_short = any(sum(now.sampler.counts) < now.needed for now in parts)
+            if chains.have_mixed or is_short or not (chains.draws and self.budget(0, 0)):
+                return chains
+            more = 1 + np.clip(max(site.lack for site in chains.mixing.values()), 0.1, 8)
+            parts = [now._replace(needed=more * sum(now.sampler.counts)) for now in parts]
+            self.budget.bar.set_postfix_str(
+                f"R-hat {max(m.rhat for m in chains.mixing.values()):.3f}"
+            )

@@ -3,15 +3,14 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_yoaso.chains.hamiltonian import Statistics, Transition, Tuning, transition
+from numpyro_yoaso.chains.hamiltonian import Statistics, Transition, Tuning, leap, transition
 from numpyro_yoaso.chains.integrator import Lane, State, integrate, states_at
 from numpyro_yoaso.chains.metric import Metric
-from numpyro_yoaso.chains.mixing import NUM_CHAINS
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.target import Target
 
@@ -25,11 +24,10 @@ _A_STEP, _AN_ENTRY = 8000, 6  # nanoseconds that the integrator adds to a gradie
 Meter = Callable[[int, float], bool]
 
 
-class Draws(NamedTuple):
-    """With the axes (chain, draw, ...). Each chain is several lanes, one after another."""
-
-    latents: np.ndarray
-    statistics: dict[str, np.ndarray]
+class Kept(NamedTuple):
+    place: np.ndarray
+    potential: float
+    statistics: Statistics
 
 
 @dataclasses.dataclass
@@ -37,6 +35,7 @@ class Sampler:
     """Chains on their way.
 
     Attributes:
+        reaches: By entry of the map's noise with mass far out, how far.
         kept: For each lane, every `stride`-th draw since the warm-up.
         counts: How many transitions each has made since then.
         num_steps: Their gradients.
@@ -48,17 +47,21 @@ class Sampler:
     tuning: Tuning
     states: list[State]
     rng: np.random.Generator
+    reaches: dict[int, float]
 
     def __post_init__(self) -> None:
         self.forget()
         self.most_kept, self._age = _MOST_KEPT, 0
+        self.last_divergence: State | None = None
 
     def forget(self) -> None:
-        self.kept: list[list[tuple[np.ndarray, Statistics]]] = [[] for _ in self.states]
+        self.kept: list[list[Kept]] = [[] for _ in self.states]
         self.counts, self.stride, self.num_steps, self.num_divergent = [0] * LANES, 1, 0, 0
 
     @classmethod
-    def start(cls, target: Target, rng: np.random.Generator) -> "Sampler | None":
+    def start(
+        cls, target: Target, reaches: dict[int, float], rng: np.random.Generator
+    ) -> "Sampler | None":
         """At draws of the map that have a density. None if hardly any do."""
         size, dtype, states = target.gradients.size, target.gradients.dtype, []
         metric = Metric.unit(size, dtype)
@@ -68,17 +71,15 @@ class Sampler:
             if len(states) >= LANES:
                 break
         tuning = Tuning(min(2 * size**-0.25, 1))
-        return cls(target, metric, tuning, (states * LANES)[:LANES], rng) if states else None
+        return (
+            cls(target, metric, tuning, (states * LANES)[:LANES], rng, reaches) if states else None
+        )
 
     @property
     def cost(self) -> float:
         """About how many nanoseconds a step takes."""
         own = _AN_ENTRY * self.target.gradients.size + self.metric.directions.size / 8
         return self.target.cost + _A_STEP + own
-
-    @property
-    def divergent(self) -> float:
-        return self.num_divergent / max(sum(self.counts), 1)
 
     def copy(self) -> "Sampler":
         twin = copy.copy(self)
@@ -93,12 +94,12 @@ class Sampler:
     def _record(self, number: int, last: Transition) -> None:
         self.states[number], statistics = last.state, last.statistics
         if not self.counts[number] % self.stride:
-            self.kept[number].append((last.state.place, statistics))
+            self.kept[number].append(Kept(last.state.place, last.state.potential, statistics))
         if sum(map(len, self.kept)) > LANES * self.most_kept:
             self.kept, self.stride = [own[::2] for own in self.kept], 2 * self.stride
         self.counts[number] += 1
-        self.num_steps += statistics.n_steps
-        self.num_divergent += statistics.diverging
+        if statistics.diverging:
+            self.num_divergent, self.last_divergence = self.num_divergent + 1, last.end
         if last.first_chance is not None:
             # The changes die away, so the chains stay exact in the limit.
             self._age += 1
@@ -114,22 +115,25 @@ class Sampler:
             nonlocal has_time
             while has_time and (sum(counts) < count or 3 * LANES * min(counts) < count):
                 done = yield from transition(self.states[number], self.tuning, self.rng)
-                self._record(number, done)
-                has_time = meter(done.statistics.n_steps, done.statistics.n_steps * cost)
+                state, steps = done.state, done.statistics.n_steps + len(self.reaches)
+                for entry, reach in self.reaches.items():
+                    state = yield from leap(state, self.metric, entry, reach, self.rng)
+                self._record(number, done._replace(state=state))
+                self.num_steps, has_time = self.num_steps + steps, meter(steps, steps * cost)
 
         integrate(self.target, self.metric, [*map(lane, range(LANES))])
 
     def warm_up(self, count: int, meter: Meter) -> None:
         """This many transitions, from which no lane is left stranded."""
         self.sample(count, meter)
-        rates = np.array([sum(s.acceptance_rate for _, s in own[-5:]) for own in self.kept])
+        rates = np.array([sum(k.statistics.acceptance_rate for k in own[-5:]) for own in self.kept])
         # One that began at a wild draw of the map starts again from another.
         for number in np.flatnonzero(rates < 0.03 * rates.max()):
             self.states[number], self.kept[number] = self.states[np.argmax(rates)], []
 
     def _places(self, count: int) -> np.ndarray:
         """About that many of the kept draws, evenly spaced, and then where each lane is."""
-        every = [place for own in self.kept for place, _ in own[len(own) // 8 :]]
+        every = [k.place for own in self.kept for k in own[len(own) // 8 :]]
         return np.array([*every[:: 1 + len(every) // count], *(each.place for each in self.states)])
 
     def relearned(self, has_map: bool = True, least_length: float = 1) -> "Sampler":
@@ -139,25 +143,27 @@ class Sampler:
         if not has_map:
             target, positions = target._replace(map=None), target.latents(positions)
         parts = np.split(positions, range(LANES, len(positions), LANES))
-        metric, places = Metric.learn(positions, np.concatenate([target(p).grad for p in parts]))
-        # A path must be long enough for the widest direction.
-        widest = np.hstack([places, places @ metric.directions.T]).std(0).max()
+        metric, places = Metric.learn(
+            positions, np.concatenate([target(p).grad for p in parts]), [*self.reaches]
+        )
+        # A path must be long enough for the widest direction, unless leaps cross that.
+        widest = np.hstack([places, places @ metric.directions.T]).std(0).max() * (not self.reaches)
         length = min(max(least_length, 0.8 * widest), _LONGEST_PATH) if least_length > 1 else 1.0
         states = states_at(target, metric, places[-LANES:])
         return Sampler(
-            target, metric, Tuning(self.tuning.step_size, length), states, self.rng.spawn(1)[0]
+            target,
+            metric,
+            Tuning(self.tuning.step_size, length),
+            states,
+            self.rng.spawn(1)[0],
+            self.reaches,
         )
 
-    def take(self, count: int) -> Draws:
-        """Evenly spaced draws, a multiple of `NUM_CHAINS`. A lane that has too few repeats some."""
-        length, pooled, chosen = -(-count // NUM_CHAINS), LANES // NUM_CHAINS, []
-        for number, own in enumerate(self.kept):
-            share = (length + number % pooled) // pooled
-            chosen += [own[-1 - i * len(own) // share] for i in reversed(range(share))]
-        places, statistics = zip(*chosen, strict=True)
-        latents = self.target.latents(self.metric.positions(np.array(places)))
-        columns = zip(Statistics._fields, zip(*statistics, strict=True), strict=True)
-        return Draws(
-            latents.reshape(NUM_CHAINS, length, -1),
-            {name: np.reshape(values, (NUM_CHAINS, length)) for name, values in columns},
-        )
+    def spaced(self, count: int) -> list[Kept]:
+        """Evenly spaced draws, one lane after another. A lane that has too few repeats some."""
+        shares = np.diff(np.arange(LANES + 1) * count // LANES).tolist()
+        lanes = zip(self.kept, shares, strict=True)
+        return [own[-1 - i * len(own) // n] for own, n in lanes for i in reversed(range(n))]
+
+    def latents(self, kept: Sequence[Kept | State]) -> np.ndarray:
+        return self.target.latents(self.metric.positions(np.array([each.place for each in kept])))

@@ -72,7 +72,7 @@ def warn_about(result: Result) -> None:
     if result.rivals:
         warnings.warn(
             f"The starts found other modes, which differ in {', '.join(result.rivals)}. The guide "
-            "covers only the best.",
+            "covers only the best. The chains of to_arviz can cover them all.",
             ConvergenceWarning,
             stacklevel=3,
         )

@@ -1,5 +1,6 @@
 """What `run` and `fit` return."""
 
+import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -40,6 +41,14 @@ class Stage(NamedTuple):
     name: str
     gradients: tuple[int, ...]
     elbos: tuple[float, ...]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Rivals:
+    """The sites in which a fit's modes differ, as its state keeps them."""
+
+    names: tuple[str, ...] = ()
 
 
 class Failure(enum.Enum):

@@ -93,6 +93,12 @@ class Density:
         return jax.tree.unflatten(jax.tree.structure(part.shapes), found)[quantity]
 
     @property
+    def is_noisy(self) -> bool:
+        """Whether a log density changes with the model's own random numbers, as under dropout."""
+        part = self.only("log_prob")
+        return any(sources(part.program.jaxpr, [*part.labels(())[:-1], frozenset(["seed"])]))
+
+    @property
     def parameters(self) -> list[str]:
         """The `param` sites that are inputs."""
         return [name for name, _ in self.inputs if self.description.others.get(name) == "param"]

@@ -20,6 +20,7 @@ from numpyro_yoaso.density.joint import Joint
 # Points that are worked at once. On tall data that turns matrix-vector products into matrix ones.
 LANES = 16
 _CACHED_VALUES = 2**19  # Larger arrays are bound by the speed of memory.
+_NUDGE, _MOST_MISSING = 0.01, 16  # on the unconstrained scale; entries of a gradient
 _A_CALL = 80_000  # nanoseconds that the host spends on a batch
 
 
@@ -104,7 +105,24 @@ class Gradients:
         return held
 
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density at each row, in float64, and its gradient."""
+        """The log density at each row, in float64, and its gradient.
+
+        Where only the gradient is NaN, as from the root of an underflow, differences stand in.
+        """
+        densities, grads = self._exact(points)
+        if not np.isnan(grads.sum()):
+            return densities, grads
+        is_missing = np.isnan(grads) & np.isfinite(densities)[:, None]
+        rows, entries = np.nonzero(is_missing & (is_missing.sum(1, keepdims=True) <= _MOST_MISSING))
+        if len(rows):
+            nudges = _NUDGE * (np.arange(self.size) == entries[:, None])
+            there, back = np.split(
+                self._exact(np.vstack([points[rows] + nudges, points[rows] - nudges]))[0], 2
+            )
+            (grads := grads.copy())[rows, entries] = (there - back) / (2 * _NUDGE)
+        return densities, grads
+
+    def _exact(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         check_deadline(self.deadline)
         self.count += len(points)
         if len(self._tail):

@@ -12,7 +12,7 @@ from scipy.special import expit
 from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Packing, Params, namespace
-from numpyro_yoaso.core.results import Stage
+from numpyro_yoaso.core.results import Rivals, Stage
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.density.density import Arrays, Density
 from numpyro_yoaso.density.gradients import Flat, Gradients
@@ -21,7 +21,7 @@ from numpyro_yoaso.density.joint import Joint
 from numpyro_yoaso.density.runs import Strategy
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian, unconstrained
 from numpyro_yoaso.guides.reading import Reading
-from numpyro_yoaso.guides.transported import Transported
+from numpyro_yoaso.guides.transported import Transported, record_params
 from numpyro_yoaso.laplace.build import Builder, Built, NoMap
 from numpyro_yoaso.laplace.journal import Journal
 from numpyro_yoaso.laplace.starts import Starts, from_priors
@@ -35,7 +35,7 @@ class MapFrame(NamedTuple):
     """What turns the shifts, log stretches and skews of a map's noise into `params`.
 
     Attributes:
-        others: The model's own parameters, and the turns of its angles.
+        others: The model's own parameters, the turns of its angles, and the record of the search.
         is_provisional: True if the time ran out before the map was made. A later fit makes it.
     """
 
@@ -43,6 +43,7 @@ class MapFrame(NamedTuple):
     reference: Affine
     transport: Transport
     others: Params
+    rivals: Rivals
     is_provisional: bool | None = None
 
     def params(self, x: Table) -> Params:
@@ -71,7 +72,6 @@ class Mapped(NamedTuple):
     gradients: Gradients
     divergence: float
     summary: str
-    rivals: tuple[str, ...]
     stages: tuple[Stage, ...]
 
 
@@ -139,14 +139,18 @@ class Mapper:
             others |= self.call(_values, part, free, work=0)
         covariance = built.covariance + 1e-9 * np.diag(built.covariance.diagonal() + 1e-30)
         reference = Affine(built.mean, np.linalg.cholesky(covariance), built.sd[len(covariance) :])
-        frame = MapFrame(gaussian, reference, built.transport, others)
+        frame = MapFrame(
+            gaussian,
+            reference,
+            built.transport,
+            others | record_params(built.record, gaussian.prefix),
+            Rivals(built.rivals),
+        )
         frame = jax.device_put(jax.tree.map(_in_jax_precision, frame))
         frame = frame._replace(is_provisional=built.is_provisional or None)
         summary = [built.summary, *(group.summary for group in self.reading.treatment.groups)]
         held = gradients.holding(built.parameters)
-        return Mapped(
-            frame, held, built.divergence, "; ".join(summary), built.rivals, journal.stages
-        )
+        return Mapped(frame, held, built.divergence, "; ".join(summary), journal.stages)
 
 
 def _values(density: Density, inputs: Arrays) -> Arrays:

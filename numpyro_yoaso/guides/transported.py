@@ -13,6 +13,7 @@ from numpyro.distributions.transforms import Transform
 from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.guides.gaussian import Affine, Gaussian
 from numpyro_yoaso.laplace.curves import skewed
+from numpyro_yoaso.laplace.search import Record
 from numpyro_yoaso.laplace.transport import Table, Transport
 
 _FIELDS = (*Affine._fields, *Transport._fields, "skews")
@@ -54,6 +55,18 @@ class Transported(NamedTuple):
         return latents, volume + bend.sum(1) - self.reference.volume
 
 
+def record_params(record: Record, prefix: str) -> Params:
+    """With these, the other modes are known wherever the parameters go."""
+    search = np.array([record.num_starts, record.is_settled, *record.gaps], float)
+    return {f"{prefix}_transport_rivals": record.rivals, f"{prefix}_transport_search": search}
+
+
+def record_among(params: Params, prefix: str) -> Record | None:
+    if (search := params.get(f"{prefix}_transport_search")) is None:
+        return None
+    return Record(params[f"{prefix}_transport_rivals"], search[2:], int(search[0]), bool(search[1]))
+
+
 class _Constant(constraints.Constraint):
     """One value. Its unconstrained form is empty, so no optimizer can move it, nor let it decay."""
 
@@ -83,7 +96,7 @@ def declare_map(params: Params, prefix: str) -> None:
     """Make any map among `params` a part of the guide's, which `SVI` then carries along."""
     for name, value in params.items():
         if (
-            name.rpartition(f"{prefix}_transport_")[2] in (*_FIELDS, "turn")
+            name.rpartition(f"{prefix}_transport_")[2] in (*_FIELDS, "turn", "rivals", "search")
             and "_transport_" in name
         ):
             numpyro.param(name, value, constraint=_Constant(jnp.asarray(value)))

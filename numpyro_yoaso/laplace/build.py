@@ -22,13 +22,14 @@ from numpyro_yoaso.laplace.form import Form
 from numpyro_yoaso.laplace.journal import Journal
 from numpyro_yoaso.laplace.modes import Climber, Mode
 from numpyro_yoaso.laplace.pattern import Pattern, find_pattern, in_small_sites, unit_vectors
-from numpyro_yoaso.laplace.search import search
+from numpyro_yoaso.laplace.scouts import Scouts
+from numpyro_yoaso.laplace.search import Found, Record, search
 from numpyro_yoaso.laplace.slices import Slice, Slices
 from numpyro_yoaso.laplace.starts import Starts
 from numpyro_yoaso.laplace.tabulation import tabulate
 from numpyro_yoaso.laplace.transport import Transport
 
-NUM_STARTS = 5
+NUM_STARTS, _BEFORE_SCOUTS = 5, 3
 # In nanoseconds, going by the trace. Past it, no start is added unless the earlier ones disagree.
 _BUDGET_FOR_STARTS = 3e8
 # Past both, the chains do without hyperparameters in less time than those would take.
@@ -70,6 +71,7 @@ class Built(NamedTuple):
     divergence: float
     summary: str
     rivals: tuple[str, ...]
+    record: Record
     is_provisional: bool = False
 
 
@@ -171,9 +173,9 @@ class Builder:
     def __call__(self, num_starts: int | None, num_joint: int) -> Built:
         """The first `num_joint` latents get a covariance."""
         try:
-            design, mode, rivals = self._search(num_starts)
+            design, mode, found = self._search(num_starts)
             self.journal.announce("tracing the hyperparameters")
-            return self._built(design, mode, num_joint, rivals)
+            return self._built(design, mode, num_joint, found)
         except _TooWild as error:
             summary = "mean-field, as the curvature changes too wildly to be followed"
             return self._mean_field(error.args, num_joint, summary)
@@ -188,9 +190,11 @@ class Builder:
         point, sds = guess
         mean, sd = point[:size], np.where(sds > 0, sds, 0.1)[:size]
         moments = mean, sd, np.diag(sd[:count] ** 2), point[size:]
-        return Built(Transport.diagonal(mean, sd), *moments, _WILD * size, summary, ())
+        return Built(
+            Transport.diagonal(mean, sd), *moments, _WILD * size, summary, (), Record.none(size)
+        )
 
-    def _search(self, num_starts: int | None) -> tuple[_Design, Mode, tuple[str, ...]]:
+    def _search(self, num_starts: int | None) -> tuple[_Design, Mode, Found[Mode]]:
         announce = self.journal.announce
         announce("compiling")
         # Away from any symmetry, where entries of the Hessian would vanish by chance.
@@ -214,14 +218,26 @@ class Builder:
         def is_spent() -> bool:
             return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
 
-        adapts = None if num_starts else is_spent
-        if not (found := search(self.starts, climb, num_starts or NUM_STARTS, adapts, announce)):
+        # A mixture's later starts split its components. Any other model's are scouts.
+        has_scouts = not (num_starts or self.starts.mixture)
+        count, adapts = (
+            num_starts or (_BEFORE_SCOUTS if has_scouts else NUM_STARTS),
+            None if num_starts else is_spent,
+        )
+        modes, hits = search(self.starts, climb, count, adapts, announce)
+        if not modes:
             raise NoMap("no start led to a mode")
+        scouts, count = Scouts(design.climber, self.starts, modes, hits), sum(hits)
+        if has_scouts:
+            announce("other starts")
+            while scouts.round() and scouts.work < 3 * _BUDGET_FOR_STARTS:
+                pass
+        found = Found.among(self.starts, scouts.modes, scouts.hits, count + scouts.count)
         announce("settling the best")
         design, mode = self._with_all_entries(design, found.best)
         if (climber := design.climber.calibrated(mode.at)) is not design.climber:
             mode = climber.climb(climber.slices.fit(mode.at.hyper, mode.at), mode.axes)
-        return design._replace(climber=climber), mode, found.rivals
+        return design._replace(climber=climber), mode, found
 
     def _piloted(self, design: _Design, near: Guess, first: Guess) -> tuple[_Design, Slice | None]:
         """With enough draws, and the fit so far from the first start.
@@ -251,7 +267,7 @@ class Builder:
         again = wider.climber(mode.mean)
         return (wider, again) if again else (design, mode)
 
-    def _built(self, design: _Design, mode: Mode, count: int, rivals: tuple[str, ...]) -> Built:
+    def _built(self, design: _Design, mode: Mode, count: int, found: Found[Mode]) -> Built:
         (slices, num_parameters), sizes = design.climber, self._packing.sizes
         if not (mode.sd < _UNBOUNDED).all():
             raise NoMap("the posterior has no bounded spread")
@@ -267,8 +283,9 @@ class Builder:
         covariance += np.diag((own * np.isin(np.arange(len(own)), coordinates.given))[:count])
         covariance += sweeps[:, :count].T @ sweeps[:, :count]
         sd = np.sqrt(own + np.sum(sweeps**2, 0))
-        found = mean[:size], sd[:size], covariance, mode.mean[size:], mode.at.sides[0].divergence
-        return Built(transport, *found, self._summary(design), rivals)
+        moments = mean[:size], sd[:size], covariance, mode.mean[size:], mode.at.sides[0].divergence
+        record = found.record._replace(rivals=found.record.rivals[:, :size])
+        return Built(transport, *moments, self._summary(design), found.rivals, record)
 
     def _summary(self, design: _Design) -> str:
         form, (hyperparameters, owners) = design.climber.slices.inner.form, design.roles

@@ -100,7 +100,7 @@ class Whitened:
             for share, at in others
         )
         order = np.argsort(losses, None)
-        count = min(np.sum(np.cumsum(np.ravel(losses)[order]) > room), most)
+        count = min(int(np.sum(np.cumsum(np.ravel(losses)[order]) > room)), most)
         self.rows, self.columns = np.divmod(np.sort(order[len(order) - count :]), len(sweeps))
         self.rounds = self.rows
 

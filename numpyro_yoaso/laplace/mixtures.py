@@ -4,14 +4,21 @@ From a start far from the data, the nearest component takes every row and the re
 """
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpyro.distributions import constraints
+from scipy.optimize import linear_sum_assignment
 
 from numpyro_yoaso.core.layout import Packing
 from numpyro_yoaso.density.description import Description, Site
+from numpyro_yoaso.density.gradients import Gradients
+
+if TYPE_CHECKING:
+    from numpyro_yoaso.laplace.search import Peak
 
 _IDLE_ROWS = 2
+_SAME_MASS = 3.0  # nats
 _NUDGE = 0.5  # in standard deviations of a component's rows
 
 
@@ -31,7 +38,7 @@ class Mixture:
 
     Attributes:
         sites: Those with an entry for each component.
-        weights: The sites on a simplex.
+        weights: The sites that may weigh them.
     """
 
     packing: Packing
@@ -46,6 +53,13 @@ class Mixture:
         own = {n: s for n, s in component_sites(description).items() if n in packing.shapes}
         weights = [name for name, site in own.items() if site.is_on(constraints.simplex)]
         sites = {name: site for name, site in own.items() if name not in weights}
+        if 2 in description.component_counts:  # One number weighs two components.
+            latents = description.of_kind("continuous").items()
+            weights += [
+                n
+                for n, s in latents
+                if not s.shape and s.family in ("Beta", "Uniform") and n in packing.shapes
+            ]
         shapes = [packing.shapes[name] for name in sites]
         counts = [n for n in description.component_counts if n > 1 and any(n in s for s in shapes)]
         return cls(packing, sites, weights, counts, description.num_rows) if counts else None
@@ -63,6 +77,32 @@ class Mixture:
             if len(axes) and entries.shape[axis := axes[-prefers_last]] == count:
                 found[name] = np.moveaxis(entries, axis, 0).reshape(count, -1)
         return found
+
+    def relabelling(
+        self, one: "Peak", other: "Peak", gradients: Gradients | None
+    ) -> np.ndarray | None:
+        """An order of `other`'s entries that brings it nearest `one`, if the density is blind to it."""
+        order, weights = np.arange(len(one.mean)), self.packing.positions(self.weights)
+        for count in self.counts:
+            if not (
+                places := [
+                    at
+                    for n, at in self._by_component(count, False).items()
+                    if not _is_ordered(self.sites[n])
+                ]
+            ):
+                continue
+            at = np.hstack(places)
+            spreads = one.sd[at][:, None] + other.sd[at]
+            distances = np.square((one.mean[at][:, None] - other.mean[at]) / spreads).sum(-1)
+            order[at] = order[at[linear_sum_assignment(np.nan_to_num(distances, posinf=1e30))[1]]]
+        if gradients:
+            # Equal weights are the same in any order.
+            point = np.where(np.isin(np.arange(len(order)), weights), 0, other.mean)
+            before, after = gradients(np.array([point, point[order]]))[0]
+            if not abs(after - before) < 0.01 + 1e-5 * abs(before):
+                return None
+        return order if abs(one.log_mass - other.log_mass) < _SAME_MASS or gradients else None
 
     def splits(self, mean: np.ndarray, sd: np.ndarray, turn: int, seed: list[int]) -> np.ndarray:
         """Points at which idle components each share a busy one's rows.

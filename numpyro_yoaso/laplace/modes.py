@@ -10,6 +10,7 @@ from numpyro_yoaso.laplace.slices import Slice, Slices
 
 _ITERATIONS, _FIRST_ITERATIONS = 60, 40
 _VALLEY, _SMALL_GAIN = 2.0, 0.3  # nats
+_TOO_LONG = 6.0  # sds, for a difference of gradients
 _LONGEST_STEP = 2.0  # on the unconstrained scale, where it is a factor of 7 for a scale
 
 
@@ -44,6 +45,14 @@ class Climber(NamedTuple):
         """The same, from a fit that was begun."""
         return self._from(self.slices.fit(at.hyper, at, _FIRST_ITERATIONS), ())
 
+    def beside(self, mode: Mode, point: np.ndarray, known: Sequence[Mode]) -> Mode | None:
+        """The same, from a point whose curvature may be like that of `mode`."""
+        coordinates, count = self.slices.coordinates, len(mode.at.hyper)
+        hyper, scales = np.split(point[coordinates.given], [count])
+        sides = tuple(side._replace(mean=coordinates.totals(point)) for side in mode.at.sides)
+        start = mode.at._replace(sides=sides, scale_mean=scales)
+        return self._from(self.slices.fit(hyper, start, _FIRST_ITERATIONS), known)
+
     def _from(self, at: Slice, known: Sequence[Mode]) -> Mode | None:
         if not np.isfinite(at.elbo):
             return None
@@ -63,7 +72,7 @@ class Climber(NamedTuple):
 
     def climb(self, at: Slice, axes: np.ndarray, known: Sequence[Mode] = ()) -> Mode:
         """By BFGS, and by Newton's method whenever that stalls."""
-        is_measured = False
+        is_measured, tries = False, 0
         for _ in range(_ITERATIONS if len(at.hyper) else 0):
             if same := [m for m in known if _is_near(at, m) and self._leads_to(at, m)]:
                 return same[0]
@@ -73,7 +82,11 @@ class Climber(NamedTuple):
             elif is_measured:
                 break
             else:
-                axes, is_measured = self._measured(at, axes), True
+                # Steps that were far too long tell the curvature only roughly.
+                steps, axes, tries = axes, self._measured(at, axes), tries + 1
+                is_measured = (
+                    tries > 2 or np.linalg.norm(np.linalg.solve(axes, steps), 2) < _TOO_LONG
+                )
         own = np.linalg.qr(axes.T).R.T
         return self._mode(at, own * np.sign(own.diagonal()))
 

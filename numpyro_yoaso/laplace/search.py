@@ -7,8 +7,10 @@ import numpy as np
 
 from numpyro_yoaso.laplace.starts import Starts
 
-# A mode this near the best has a twentieth of its mass or more.
-RIVAL_NATS = 3.0
+# A mode this near the best has a thousandth of its mass or more: a draw of an export.
+RIVAL_NATS = 7.0
+MOST_MODES = 8
+CLEAR_GAP = 3.0  # nats
 _MOST_ROUNDS = 6  # of splitting each of a mixture's components
 
 
@@ -26,11 +28,49 @@ class Peak(Protocol):
 P = TypeVar("P", bound=Peak)
 
 
+class Record(NamedTuple):
+    """What a search found, as the default guide's parameters keep it.
+
+    Attributes:
+        rivals: A row with the mean of each other mode that matters.
+        gaps: How many nats of mass each other mode is below the best, also one that does not.
+        is_settled: False if more starts would probably find more modes.
+    """
+
+    rivals: np.ndarray
+    gaps: np.ndarray
+    num_starts: int
+    is_settled: bool
+
+    @classmethod
+    def none(cls, size: int) -> "Record":
+        return cls(np.zeros((0, size)), np.zeros(0), 0, True)
+
+
 class Found(NamedTuple, Generic[P]):
-    """The best mode, and the sites in which another of comparable mass differs from it."""
+    """The best mode, and the sites in which the rivals differ from it."""
 
     best: P
     rivals: tuple[str, ...]
+    record: Record
+
+    @classmethod
+    def among(cls, starts: Starts, modes: list[P], hits: list[int], num_starts: int) -> "Found[P]":
+        """`hits` counts the starts that led to each mode."""
+        distinct: dict[int, int] = {}
+        for i in np.argsort([-mode.log_mass for mode in modes]):
+            same = next((j for j in distinct if not starts.differing(modes[j], modes[i])), i)
+            distinct[same] = distinct.get(same, 0) + hits[i]
+        best, *others = (modes[i] for i in distinct)
+        gaps = np.array([best.log_mass - mode.log_mass for mode in others])
+        rivals = others[: int(np.sum(gaps < RIVAL_NATS))]
+        disputed = {name for mode in rivals for name in starts.differing(best, mode)}
+        # Modes that were met but once speak of others that never were (Good, 1953).
+        once = [count == 1 for count in distinct.values()][: 1 + len(rivals)]
+        is_settled = len(rivals) < MOST_MODES and not (len(rivals) > 1 and np.mean(once) > 0.5)
+        means = np.reshape([mode.mean for mode in rivals[: MOST_MODES - 1]], (-1, len(best.mean)))
+        names = tuple(name for name in starts.packing.shapes if name in disputed)
+        return cls(best, names, Record(means, gaps, num_starts, is_settled))
 
 
 def search(
@@ -39,8 +79,8 @@ def search(
     count: int,
     is_spent: Callable[[], bool] | None,
     announce: Callable[[str], None],
-) -> Found[P] | None:
-    """None if no start has a density.
+) -> tuple[list[P], list[int]]:
+    """The modes, and how many starts led to each.
 
     Args:
         starts: Proposes them.
@@ -51,7 +91,7 @@ def search(
         announce: Shows the progress.
     """
     modes: list[P] = []
-    heights: list[float] = []  # where each start ended
+    ends: list[P] = []
     mixture, turn, fresh = starts.mixture, 0, 0
     turns = mixture.most_components if mixture and is_spent else 0
 
@@ -59,9 +99,10 @@ def search(
         """Whether the best was found only once, while other starts ended elsewhere."""
         if mixture:
             return turn < turns
+        heights = [mode.log_mass for mode in ends]
         return len(modes) > 1 and sum(height > max(heights) - 1 for height in heights) < 2
 
-    for number in range(max(4 * count, count + _MOST_ROUNDS * turns) if is_spent else count):
+    for number in range(max(4 * count, 8, count + _MOST_ROUNDS * turns) if is_spent else count):
         if modes and (number >= count or (is_spent and is_spent())) and not is_unsettled():
             break
         announce(f"start {number + 1}")
@@ -74,16 +115,8 @@ def search(
             point, fresh = starts(fresh), fresh + 1
         if (mode := climb(point, modes)) is None:
             continue
-        if mode.log_mass > max(heights, default=-np.inf) + RIVAL_NATS:
+        if mode.log_mass > max((known.log_mass for known in modes), default=-np.inf) + CLEAR_GAP:
             turn = 0
-        heights.append(mode.log_mass)
+        ends.append(mode)
         modes += [mode] * all(mode is not known for known in modes)
-    if not modes:
-        return None
-
-    best = max(modes, key=lambda mode: mode.log_mass)
-    # If the starts never settled, a better mode may be left.
-    floor = -np.inf if is_spent and is_unsettled() else best.log_mass - RIVAL_NATS
-    others = [mode for mode in modes if mode is not best and mode.log_mass > floor]
-    disputed = {name for mode in others for name in starts.differing(best, mode)}
-    return Found(best, tuple(name for name in starts.packing.shapes if name in disputed))
+    return modes, [sum(end is mode for end in ends) for mode in modes]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import constraints
+from scipy.special import expit
 
 from numpyro_yoaso.core.layout import Packing, floats
 from numpyro_yoaso.core.staging import Compiler
@@ -73,6 +75,10 @@ class Starts:
     def mixture(self) -> Mixture | None:
         return Mixture.of(self.description, self.packing)
 
+    @property
+    def is_chosen(self) -> bool:
+        return not np.isnan(self.first).all()
+
     def __call__(self, number: int) -> np.ndarray:
         is_chosen = ~np.isnan(self.first)
         if is_chosen.any():
@@ -96,13 +102,16 @@ class Starts:
 
     def differing(self, one: "Peak", other: "Peak") -> list[str]:
         """The sites in which two modes are far apart, unless they only relabel a mixture."""
-        names = []
-        for name, at in self.packing.entries.items():
-            means = np.array([one.mean[at].ravel(), other.mean[at].ravel()])
-            sds = (one.sd + other.sd)[at].ravel()
-            if self.mixture and at.size:
-                if name in self.mixture.weights:
-                    continue
-                means, sds = np.sort(means), one.sd[at].max() + other.sd[at].max()
-            names += [name] * bool(np.any(np.abs(means[0] - means[1]) > 2 * sds))
-        return names
+        order = self.mixture.relabelling(one, other, self.gradients) if self.mixture else None
+        mean, sd = (other.mean, other.sd) if order is None else (other.mean[order], other.sd[order])
+        is_apart = np.abs(one.mean - mean) > 2 * (one.sd + sd)
+        if self.mixture and order is not None:
+            is_apart[self.packing.positions(self.mixture.weights)] = False
+        sites = self.description.sites
+        for name in (
+            n for n in self.packing.shapes if n in sites and sites[n].is_on(constraints.circular)
+        ):
+            at = self.packing.entries[name]  # The two ends of its cut meet.
+            turns = expit(one.mean[at]) - expit(mean[at])
+            is_apart[at] &= np.abs(turns - turns.round()) > 0.05
+        return [name for name, at in self.packing.entries.items() if is_apart[at].any()]

@@ -6,6 +6,7 @@ import numpy as np
 
 from numpyro_yoaso.density.gradients import LANES, Gradients
 from numpyro_yoaso.laplace.pullback import HostMap
+from numpyro_yoaso.laplace.shares import Share
 
 
 class Point(NamedTuple):
@@ -18,10 +19,11 @@ class Point(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Without a map, positions are the latents themselves."""
+    """Without a map, positions are the latents themselves. `share` is one mode's of the density."""
 
     gradients: Gradients
     map: HostMap | None
+    share: Share | None = None
 
     @property
     def cost(self) -> float:
@@ -35,9 +37,12 @@ class Target(NamedTuple):
         return np.concatenate([self.map(part).latents for part in parts])
 
     def __call__(self, position: np.ndarray) -> Point:
-        if self.map is None:
-            densities, grads = self.gradients(position)
-            return Point(position, position, -densities, grads)
-        done = self.map(position)
-        densities, grads = self.gradients(done.latents)
-        return Point(position, done.latents, -densities - done.volume, self.map.pull(done, grads))
+        done = self.map(position) if self.map else None
+        densities, grads = self.gradients(latents := done.latents if done else position)
+        if self.share:
+            (log_shares, slopes), grads = self.share(latents), grads.copy()
+            densities = densities + log_shares
+            grads[:, self.share.entries] += slopes
+        if self.map and done:
+            densities, grads = densities + done.volume, self.map.pull(done, grads)
+        return Point(position, latents, -densities, grads)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from numpyro_yoaso.core.errors import FitError
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Layout, Params
+from numpyro_yoaso.core.results import Rivals
 from numpyro_yoaso.core.staging import Staged
 from numpyro_yoaso.density.arguments import check_integers
 from numpyro_yoaso.density.sites import observe_numbers
@@ -45,6 +46,7 @@ class ParamFrame(NamedTuple):
 
     layout: Layout
     transforms: dict[str, Transform]
+    rivals: Rivals = Rivals()
 
     def constrain(self, params: Params) -> Params:
         return transform_fn(self.transforms, params)
@@ -140,7 +142,7 @@ class Assembly:
         return self.parts.call(ParamFrame.params, self.frame, x)
 
     def converge(self, loop: Loop, goal: Goal, num_starts: int | None) -> Outcome:
-        state, rivals = loop.state, tuple[str, ...]()
+        state = loop.state
         rng = np.random.default_rng(words_of(state.rng_key))
         estimator = Estimator(loop, self._fixed_draws(state, self.plan.sweep), rng)
         if int(state.step) == 0:
@@ -148,12 +150,10 @@ class Assembly:
                 estimator, goal, self.parts, self.params, self.warm_up_method, self._frozen
             )
             rivals = climber.choose_start(num_starts or self.plan.num_starts, adapts=not num_starts)
+            self.frame = self.frame._replace(rivals=Rivals(rivals))
         if self.parts.optim is None:
-            outcome = search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
-        else:
-            reference = functools.partial(self._reference, loop)
-            outcome = search.fit_with_optimizer(estimator, reference, goal)
-        return outcome._replace(rivals=rivals)
+            return search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
+        return search.fit_with_optimizer(estimator, functools.partial(self._reference, loop), goal)
 
     @functools.cached_property
     def _frozen(self) -> np.ndarray:

@@ -26,7 +26,6 @@ class Outcome(NamedTuple):
     converged: bool | None
     status: str
     gap: float | None
-    rivals: tuple[str, ...] = ()  # the sites in which a mode of comparable mass differs
     failure: Failure | None = None
 
 

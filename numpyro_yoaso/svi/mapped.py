@@ -65,6 +65,7 @@ def check_mappable(parts: Parts, counts_steps: bool) -> None:
         "the model is subsampled": keeps_to_batches,
         "the model has a network, mutable state or many parameters": size > MOST_HYPERPARAMETERS
         or {*description.names_of("param", "mutable")} - {*freed},
+        "the model draws noise of its own": traced.density.is_noisy,
         "discrete latents are mean-field": reading.treatment.mean_field,
         "a handler wraps the call": not all(isinstance(h, harmless) for h in active_handlers()),
     }
@@ -192,10 +193,7 @@ class MapAssembly:
         rng = np.random.default_rng([*words_of(loop.state.rng_key), int(loop.state.step)])
         is_global = np.repeat(sizes <= _GLOBAL_SITE, sizes)
         with on_the_host():
-            outcome = converge_on_a_map(
-                loop, goal, loop.objective, self.frame.is_free, is_global, rng
-            )
-        return outcome._replace(rivals=self.mapped.rivals if self.mapped else ())
+            return converge_on_a_map(loop, goal, loop.objective, self.frame.is_free, is_global, rng)
 
     def explain(self, state: State) -> FitError:
         return self.parts.explain(

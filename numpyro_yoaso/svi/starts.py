@@ -10,7 +10,7 @@ import numpy as np
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.guides.stock import Marginals
-from numpyro_yoaso.laplace.search import RIVAL_NATS, search
+from numpyro_yoaso.laplace.search import CLEAR_GAP, Found, search
 from numpyro_yoaso.laplace.starts import Starts, from_priors
 from numpyro_yoaso.svi.convergence import Goal
 from numpyro_yoaso.svi.loop import NoProgress, Progress
@@ -69,8 +69,8 @@ class Climber:
         )
         # Only a mixture's starts are worth going on with.
         is_spent = (lambda: False) if adapts and count > 1 and starts.mixture else None
-        found = search(starts, self._climb, count, is_spent, loop.announce)
-        assert found
+        modes, hits = search(starts, self._climb, count, is_spent, loop.announce)
+        found = Found.among(starts, modes, hits, sum(hits))
         loop.progress = found.best.progress
         loop.bar.n = loop.progress.num_steps
         return found.rivals
@@ -113,8 +113,8 @@ class Climber:
         mean, sd = self.marginals.moments(self.params(x))
         end = _End(loop.progress, mean.astype(float), sd, self._elbo(x))
         for other in known:
-            floor = min(end.log_mass, other.log_mass) - RIVAL_NATS
-            is_close = abs(end.log_mass - other.log_mass) < RIVAL_NATS
+            floor = min(end.log_mass, other.log_mass) - CLEAR_GAP
+            is_close = abs(end.log_mass - other.log_mass) < CLEAR_GAP
             if is_close and self._elbo((x + np.asarray(other.progress.state.average)) / 2) > floor:
                 vars(other).update(vars(end) if end.log_mass > other.log_mass else {})
                 end = other
