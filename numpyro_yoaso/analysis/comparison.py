@@ -56,8 +56,10 @@ class SiteReport:
     rhat: float = math.nan
     has_mixed: bool | None = None
 
-    def is_within(self, limits: tuple[float, float]) -> bool:
-        return self.mean_error <= limits[0] and 1 / limits[1] <= self.sd_ratio <= limits[1]
+    def is_within(self, limits: tuple[float, float], allows_for_noise: bool = False) -> bool:
+        errors = self.mean_error_se, self.sd_ratio_se
+        shift, factor = np.add(limits, 1.5 * np.array(errors) if allows_for_noise else 0)
+        return bool(self.mean_error <= shift and 1 / factor <= self.sd_ratio <= factor)
 
 
 class Comparison(NamedTuple):

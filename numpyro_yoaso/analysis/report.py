@@ -187,7 +187,9 @@ class Diagnosis:
             # Chains that mix mend a fit that was cut short, but not one that could not end.
             return self.failure is None
         measured = [site for site in self.sites.values() if not math.isnan(site.mean_error)]
-        is_near = all(site.is_within(TOLERABLE_ERRORS) for site in measured)
+        is_near = all(
+            site.is_within(TOLERABLE_ERRORS, bool(self.num_transitions)) for site in measured
+        )
         has_settled = self.converged is not False and not self.still_improving
         return self.verdict != Verdict.POOR and is_near and has_settled
 

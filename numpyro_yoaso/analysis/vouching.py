@@ -42,7 +42,11 @@ def compare(
         at = packing.entries[name].ravel()
         comparisons[name] = draws.comparison(name, free[name], better[:, at[tracked]].astype(float))
         site = comparisons[name].report(ess := float(np.median(sizes[at])))
-        holds = site.is_within(TOLERABLE_ERRORS) and ess > _LEAST_ESS and is_near[at].all()
+        holds = (
+            site.is_within(TOLERABLE_ERRORS, allows_for_noise=True)
+            and ess > _LEAST_ESS
+            and is_near[at].all()
+        )
         verdict = Verdict.ROUGH if holds else Verdict.POOR
         sites[name] = dataclasses.replace(site, verdict=verdict, ess=ess)
     return sites, comparisons

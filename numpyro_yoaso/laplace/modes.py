@@ -98,6 +98,8 @@ class Climber(NamedTuple):
 
     def _leads_to(self, at: Slice, mode: Mode) -> bool:
         """Whether no valley lies on the straight way to the mode, and that way ends at it."""
+        if at.elbo > mode.at.elbo + _VALLEY:  # A narrow peak may stand on a wide mode's slope.
+            return False
         floor, start = min(at.elbo, mode.at.elbo) - _VALLEY, at.hyper
         shares = (1.0,) if _is_near(at, mode) else (0.25, 0.5, 0.75, 1.0)
         for share in shares if len(start) else ():

@@ -68,7 +68,7 @@ class Found(NamedTuple, Generic[P]):
         # Modes that were met but once speak of others that never were (Good, 1953).
         once = [count == 1 for count in distinct.values()][: 1 + len(rivals)]
         is_settled = len(rivals) < MOST_MODES and not (len(rivals) > 1 and np.mean(once) > 0.5)
-        means = np.reshape([mode.mean for mode in rivals[: MOST_MODES - 1]], (-1, len(best.mean)))
+        means = np.array([mode.mean for mode in (best, *rivals)])[1:MOST_MODES]
         names = tuple(name for name in starts.packing.shapes if name in disputed)
         return cls(best, names, Record(means, gaps, num_starts, is_settled))
 

@@ -97,14 +97,15 @@ def test_what_cannot_be_refined_says_why():
 def test_chains_that_do_not_mix_say_where(monkeypatch):
     def model():
         sample("calm", dist.Normal())
-        halves = dist.Categorical(jnp.ones(2) / 2)
-        sample("torn", dist.MixtureSameFamily(halves, dist.Normal(jnp.array([-1.0, 1]), 0.02)))
+        # A ring so thin that a path takes thousands of steps to go round it.
+        ring = sample("ring", dist.Normal().expand([2]))
+        sample("y", dist.Normal(jnp.sum(ring**2), 1e-4), obs=1.0)
 
     monkeypatch.setattr(posterior, "BUDGET", 1e9)
-    fit = fit_by_hand(model, autoguide.AutoNormal(model), params={"torn_auto_loc": 0.0})
+    fit = fit_by_hand(model, autoguide.AutoNormal(model))
     report = yo.diagnose(*fit, refine=True)
-    assert (report.ok, report.sites["torn"].verdict) == (False, "poor")
-    assert "torn" in report.advice[0]
+    assert (report.ok, report.sites["ring"].verdict) == (False, "poor")
+    assert "ring" in report.finding
 
 
 def mixture(x):

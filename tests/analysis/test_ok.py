@@ -101,7 +101,7 @@ def test_more_seconds_go_on_from_earlier_chains_and_leave_the_default_alone(cloc
     assert "max_seconds=" in short.advice[0]
     assert yo.diagnose(*fit, max_seconds=500, **QUIET).num_gradients == short.num_gradients
     longer = yo.diagnose(*fit, max_seconds=501, **QUIET)
-    assert longer.num_transitions > short.num_transitions + 400
+    assert longer.num_gradients > 1.5 * short.num_gradients
     assert yo.diagnose(*fit, max_seconds=1e9, **QUIET).ok
     after, fresh = (yo.to_arviz(*each, **QUIET).posterior["a"] for each in (fit, fitted(heavy)))
     assert after.equals(fresh)

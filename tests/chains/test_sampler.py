@@ -12,6 +12,7 @@ from scipy import stats
 
 from numpyro_yoaso.chains import mixing
 from numpyro_yoaso.chains.metric import Bends, Metric
+from numpyro_yoaso.chains.pooling import divergent, pooled
 from numpyro_yoaso.chains.sampler import Sampler
 from numpyro_yoaso.laplace.target import Target
 
@@ -49,13 +50,13 @@ class Density(SimpleNamespace):
 
 def sample(function, size, count):
     sampler = Sampler.start(
-        Target(Density(function=function, size=size), None), np.random.default_rng(0)
+        Target(Density(function=function, size=size), None), {}, np.random.default_rng(0)
     )
     with np.errstate(all="ignore"):
         sampler.warm_up(500, lambda *_: True)
         sampler.forget()
         sampler.sample(count, lambda *_: True)
-    return sampler.take(4000), sampler
+    return pooled([sampler], [], 4000, sampler.rng), sampler
 
 
 def test_a_funnels_neck_is_entered_with_shorter_steps():
@@ -67,7 +68,7 @@ def test_a_funnels_neck_is_entered_with_shorter_steps():
 
     (latents, statistics), sampler = sample(funnel, 3, 40_000)
     assert np.mean(latents[..., 0] < -2.5) == approx(stats.norm.cdf(-2.5 / 1.5), abs=0.015)
-    assert sampler.divergent < 1 / 200
+    assert divergent([sampler]) < 1 / 200
     steps = statistics["step_size"]
     assert np.median(steps[latents[..., 0] < -3]) < np.median(steps) / 2.5
 
@@ -78,7 +79,7 @@ def test_a_wall_is_exact_and_an_undefined_density_diverges(beyond, diverges):
         lambda x: (np.where(x[:, 0] > -1, -(x[:, 0] ** 2) / 2, beyond), -x), 1, 5000
     )
     assert latents.mean() == approx(stats.truncnorm.mean(-1, np.inf), abs=0.05)
-    assert (sampler.divergent > 0.05) if diverges else not sampler.num_divergent
+    assert (divergent([sampler]) > 0.05) if diverges else not sampler.num_divergent
 
 
 def test_a_divergence_in_the_middle_of_a_path_counts():
@@ -87,7 +88,7 @@ def test_a_divergence_in_the_middle_of_a_path_counts():
             np.abs(x[:, 0] - 1) < 0.2, np.nan, -50 * x[:, 1] ** 2 - x[:, 0] ** 2 / 2
         ), -x * [1, 100]
 
-    assert sample(gap, 2, 4000)[1].divergent > 0.1
+    assert divergent([sample(gap, 2, 4000)[1]]) > 0.1
 
 
 def test_the_force_under_a_bent_metric_is_the_potentials_slope():

@@ -40,7 +40,8 @@ def test_a_rival_mode_is_named(make_guide):
     kernel = yo.YOASOVI(model, make_guide(model))
     with pytest.warns(yo.ConvergenceWarning, match="other modes, which differ in x"):
         result = try_fit(kernel, num_starts=10)
-    report = yo.diagnose(kernel, result)
+    report = yo.diagnose(kernel, result.state, refine=False)
+    assert "refine=True" in report.advice[-1]
     assert (result.rivals, report.ok, report.sites["x"].verdict) == (("x",), False, "poor")
 
 
