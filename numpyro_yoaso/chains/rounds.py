@@ -21,7 +21,7 @@ _WARM_UP, _PILOT = 8 * LANES, 32 * LANES  # transitions
 BUDGET = 6e10
 USUAL_GRADIENTS = 8000  # under a good map
 _WORTH_A_TRIAL = 6  # times its cost, in work that is left
-_CLEAR_GAIN = 1.2  # A pilot is too short to show all that is slow about new chains.
+_CLEAR_GAIN = 1.2
 _COSTLY_MAP = 4  # times the model's own gradient
 _HOPELESS = 5  # budgets
 _DEALS = 4  # of the modes' draws among the chains
@@ -97,6 +97,8 @@ class Rounds(NamedTuple):
 
     def _relearned(self, now: _Forecast) -> _Forecast:
         """The chains that have the least work left, of these and some with a new metric."""
+        # A pilot is too short to show the rare slow spells that longer chains have had time for.
+        gain = _CLEAR_GAIN if sum(now.sampler.counts) < 2 * _PILOT else 2 * _CLEAR_GAIN
         # The random walk of a slow entry shortens with the square of a path's length.
         for has_map in [False] * _may_do_without_map(now.sampler) + [True]:
             sampler = now.sampler
@@ -105,10 +107,10 @@ class Rounds(NamedTuple):
             ratio = (
                 trial.sampler.num_steps * trial.sampler.cost / (sampler.num_steps * sampler.cost)
             )
-            if ratio > 1.5 and _CLEAR_GAIN * trial.work > now.work:
+            if ratio > 1.5 and gain * trial.work > now.work:
                 sampler.sample(min(ratio * sum(sampler.counts), now.needed), self.budget)
                 now = now._replace(needed=max(now.needed, self._forecast(sampler).needed))
-            if _CLEAR_GAIN * trial.work < now.work:
+            if gain * trial.work < now.work:
                 return trial
         return now
 
@@ -153,13 +155,14 @@ class Rounds(NamedTuple):
     @on_the_host()
     def __call__(self, starts: Sequence[Sampler]) -> Chains:
         """From each mode's new lanes, or from where earlier ones ended, which stay as they are."""
-        parts = [*map(self._begun, starts)]
+        parts, most = [*map(self._begun, starts)], 1.0
         while True:
             chains = self._judged(parts := [*map(self._advanced, parts)])
             is_short = any(sum(now.sampler.counts) < now.needed for now in parts)
             if chains.have_mixed or is_short or not (chains.draws and self.budget(0, 0)):
                 return chains
-            more = 1 + np.clip(max(site.lack for site in chains.mixing.values()), 0.1, 8)
+            more = 1 + np.clip(max(site.lack for site in chains.mixing.values()), 0.1, most)
+            most = min(3 * most, 9)  # One slow spell may be all that is wrong with the first draws.
             parts = [now._replace(needed=more * sum(now.sampler.counts)) for now in parts]
             self.budget.bar.set_postfix_str(
                 f"R-hat {max(m.rhat for m in chains.mixing.values()):.3f}"

@@ -24,6 +24,10 @@ _NUDGE, _MOST_MISSING = 0.01, 16  # on the unconstrained scale; entries of a gra
 _A_CALL = 80_000  # nanoseconds that the host spends on a batch
 
 
+class OverLimit(Exception):
+    """A task has had its share of gradients."""
+
+
 class Flat(NamedTuple):
     """A joint density as a function of one vector. `held` has the inputs that are not in it."""
 
@@ -75,6 +79,7 @@ class Gradients:
         largest: How many values the largest array of a call holds.
         count: How many gradients were taken.
         deadline: If set, a call after that `time.monotonic()` raises `OutOfTime`.
+        limit: A call after that many gradients raises `OverLimit`.
     """
 
     def __init__(self, call: Compiler, flat: Flat) -> None:
@@ -91,6 +96,7 @@ class Gradients:
         given = stage(flat.__call__, points) if has_own_derivatives(program.jaxpr) else flat
         self._program = call.ahead(_side_by_side, given, points)
         self.deadline: float | None = None
+        self.limit = np.inf
 
     def until(self, deadline: float | None) -> "Gradients":
         timed = copy.copy(self)
@@ -124,6 +130,8 @@ class Gradients:
 
     def _exact(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         check_deadline(self.deadline)
+        if self.count > self.limit:
+            raise OverLimit
         self.count += len(points)
         if len(self._tail):
             points = np.hstack(

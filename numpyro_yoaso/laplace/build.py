@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 from numpyro_yoaso.core.errors import OutOfTime
 from numpyro_yoaso.core.layout import Packing
 from numpyro_yoaso.density.density import Density
-from numpyro_yoaso.density.gradients import LANES, Gradients
+from numpyro_yoaso.density.gradients import LANES, Gradients, OverLimit
 from numpyro_yoaso.density.structure import Structure, find_structure
 from numpyro_yoaso.laplace import roles
 from numpyro_yoaso.laplace.conditional import Conditionals, most_for_stein
@@ -213,7 +213,18 @@ class Builder:
         pilots = [pilot] if pilot else []
 
         def climb(point: np.ndarray, known: Sequence[Mode]) -> Mode | None:
-            return design.climber.resume(pilots.pop()) if pilots else design.climber(point, known)
+            if pilots:
+                return design.climber.resume(pilots.pop())
+            if (
+                known and has_scouts
+            ):  # A start from far out can take a hundred times the first's work.
+                self.gradients.limit = self.gradients.count + 2 * max(self.gradients.count, 2000)
+            try:
+                return design.climber(point, known)
+            except OverLimit:
+                return None
+            finally:
+                self.gradients.limit = np.inf
 
         def is_spent() -> bool:
             return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS

@@ -85,7 +85,7 @@ class Climber(NamedTuple):
                 # Steps that were far too long tell the curvature only roughly.
                 steps, axes, tries = axes, self._measured(at, axes), tries + 1
                 is_measured = (
-                    tries > 2 or np.linalg.norm(np.linalg.solve(axes, steps), 2) < _TOO_LONG
+                    tries > 2 or float(np.linalg.norm(np.linalg.solve(axes, steps), 2)) < _TOO_LONG
                 )
         own = np.linalg.qr(axes.T).R.T
         return self._mode(at, own * np.sign(own.diagonal()))
