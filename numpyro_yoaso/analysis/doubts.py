@@ -64,7 +64,8 @@ def where_it_diverged(found: "Posterior") -> str:
     near = (
         f"{n} = {np.array2string(values[n], precision=2, threshold=4, edgeitems=2)}" for n in shown
     )
-    return f"{'the density is NaN' if np.isnan(density) else what} near {', '.join(near)}, on the unconstrained scale"
+    what = "the density is NaN" if np.isnan(density) else what
+    return f"{what} near {', '.join(near)}, on the unconstrained scale"
 
 
 def doubts_about(

@@ -72,8 +72,8 @@ def to_arviz(
 
     The groups are `posterior`, `log_likelihood`, `posterior_predictive`, `observed_data`,
     `sample_stats`, `fit` (each step's loss and trace) and `params`. The verdict of `diagnose` is in
-    `attrs`. Draws that are not `ok` bring a `ConvergenceWarning`. Unless their R-hat shows why, they
-    form one chain, which has none.
+    `attrs`. Draws that are not `ok` bring a `ConvergenceWarning`. Unless their R-hat shows why,
+    they form one chain, which has none.
 
     Args:
         kernel: One of this package's kernels, or NumPyro's `SVI`.
@@ -250,7 +250,7 @@ def _own(
 
 
 def _as_transitions(lp: np.ndarray, size: int, rng: np.random.Generator) -> HostArrays:
-    """Independent draws as paths of no steps, so that code which reads these works on any export."""
+    """Independent draws as paths of no steps, so that every `ok` export has these."""
     energy, zeros = rng.chisquare(max(size, 1), len(lp)) / 2 - lp, np.zeros(len(lp), int)
     return {"diverging": zeros > 0, "energy": energy, "step_size": 0.0 * zeros, "n_steps": zeros}
 

@@ -27,8 +27,8 @@ def plot_fit(
 
     The loss is measured from the lowest final loss, on a scale that is linear near zero and
     logarithmic beyond, so that a start at 1e9 does not hide the last nat. Results of NumPyro's
-    `SVI` have only a loss. James-Stein shrinkage gets a panel if any fit used it. A default fit does
-    most of its work before the steps, so a first panel shows how each of its starts climbed.
+    `SVI` have only a loss. James-Stein shrinkage gets a panel if any fit used it. A default fit
+    does most of its work before the steps, so a first panel shows how each of its starts climbed.
 
     Args:
         *results: One result or several, a list of them, or a dict from label to result.

@@ -70,7 +70,8 @@ def finding(report: "Diagnosis") -> str:
             return f"the chains have mixed, but {report.failure.value}"
         return "chains from the guide's draws have mixed, and to_arviz gives theirs"
     if report.divergence:
-        return f"{report.num_divergent:,} of {report.num_transitions:,} transitions diverged: {report.divergence}"
+        share = f"{report.num_divergent:,} of {report.num_transitions:,}"
+        return f"{share} transitions diverged: {report.divergence}"
     if unmixed := _unmixed(report):
         if far := [name for name, site in unmixed.items() if not _is_near(site)]:
             return f"the chains are far from mixing in {_names(far)}"

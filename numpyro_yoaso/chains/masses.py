@@ -1,4 +1,4 @@
-"""The mass of the part of a posterior that some chains cover, by bridge sampling (Meng and Wong, 1996)."""
+"""The mass of one mode's share, by bridge sampling (Meng and Wong, 1996)."""
 
 import math
 from collections.abc import Sequence

@@ -57,7 +57,7 @@ class Bends(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """From unit noise to positions: some directions are stretched, each entry scaled, a few bent."""
+    """From noise to positions: some directions are stretched, each entry scaled, a few bent."""
 
     centre: np.ndarray
     scale: np.ndarray
@@ -97,7 +97,7 @@ class Metric(NamedTuple):
         return float(np.log(self.scale, dtype=float).sum() + np.log1p(self.stretches).sum())
 
     def axis(self, entry: int) -> tuple[np.ndarray, np.ndarray]:
-        """The row that takes noise to an entry less its centre, and the noise that adds 1 to it alone."""
+        """The row that takes noise to a centred entry, and the noise that adds 1 to it alone."""
         unit = (np.arange(len(self.scale)) == entry).astype(self.scale.dtype)
         inverse = self._stretch(unit / self.scale, 1 / (1 + self.stretches) - 1)
         return self._stretch(unit * self.scale, self.stretches), inverse

@@ -83,7 +83,7 @@ def statistics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The normal quantile of each value's rank in its row, where ties share one; and the rows sorted."""
+    """The normal quantile of each rank in a row, which ties share; and the rows sorted."""
     count = rows.shape[1]
     order = rows.argsort(1) + np.arange(0, rows.size, count)[:, None]
     ordered = rows.ravel()[order]

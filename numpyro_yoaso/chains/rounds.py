@@ -61,7 +61,7 @@ class _Forecast(NamedTuple):
 
 
 def _may_do_without_map(sampler: Sampler) -> bool:
-    """A map must pay for itself. But a cheap one guards against funnels that a pilot cannot show."""
+    """A map must pay for itself. A cheap one guards against funnels that no pilot shows."""
     gradients, host_map, _ = sampler.target
     if host_map is None or sampler.reaches:
         return False

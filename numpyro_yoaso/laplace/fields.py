@@ -91,7 +91,7 @@ class Whitened:
     def __init__(
         self, centre: Conditional, others: list[tuple[float, Conditional]], room: float, most: int
     ) -> None:
-        """It keeps `most` at the most, and otherwise loses `room` nats, over these shares of fits."""
+        """It keeps up to `most` weights, and loses `room` nats over these shares of fits."""
         sweeps = centre.precision.sweeps
         self.centre, self.mixing = centre, (sweeps / sweeps.diagonal()[:, None]).T
         self._unmixing = lapack.dtrtri(self.mixing)[0]

@@ -81,7 +81,7 @@ class Mixture:
     def relabelling(
         self, one: "Peak", other: "Peak", gradients: Gradients | None
     ) -> np.ndarray | None:
-        """An order of `other`'s entries that brings it nearest `one`, if the density is blind to it."""
+        """An order of `other`'s entries that is nearest `one`, if the density is blind to it."""
         order, weights = np.arange(len(one.mean)), self.packing.positions(self.weights)
         for count in self.counts:
             if not (

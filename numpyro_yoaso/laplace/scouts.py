@@ -33,7 +33,7 @@ def ascend(
     reach: Callable[[np.ndarray], np.ndarray],
     is_home: Callable[[np.ndarray], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """L-BFGS from each row, with steps within `reach`: the ends, their heights, and which settled."""
+    """L-BFGS from each row, in steps within `reach`: the ends, their heights, which settled."""
     x, (height, grad) = points.copy(), objective(points)
     step, natural = np.zeros_like(x), covariance(np.nan_to_num(grad))
     # For each recent step: itself, the gradient's fall, and the latter times the covariance.
@@ -110,7 +110,7 @@ class Scouts:
         self._ends: list[tuple[np.ndarray, int]] = [(m.mean, i) for i, m in enumerate(self.modes)]
 
     def _points(self, best: Mode, count: int) -> np.ndarray:
-        """Draws from the priors. Some keep the best mode's hyperparameters, or later any entries."""
+        """Draws from the priors. Some keep the best mode's hyperparameters, or later any part."""
         noise = self._rng.normal(size=(count // 2, len(best.mean)))
         noise *= np.where(self._is_moved, 0.5, self._rng.choice([1, 2], (len(noise), 1)))
         points = np.array([*map(self.starts.place, np.vstack([noise, -noise]))])
@@ -128,7 +128,7 @@ class Scouts:
         return points
 
     def _known(self, points: np.ndarray, sd: np.ndarray | None = None) -> np.ndarray:
-        """For each point, the place in `_ends` of one that it is near, or -1. Without `sd`, of a mode's."""
+        """The place in `_ends` that each point is near, or -1. Without `sd`, only a mode's."""
         found = np.full(len(points), -1)
         for place, (end, number) in enumerate(self._ends):
             if number >= 0 or sd is not None:

@@ -40,7 +40,7 @@ class Transport(NamedTuple):
             and the rest are their changes at each axis's knots. Constant weights have none.
         rows: `(stages, width)`: which entry of `y` each weight adds to. `n` marks padding.
         columns: Which later entry each multiplies. It is complete by that stage.
-        mixing: A dense matrix by which `y` is then multiplied, for weights that are constant. Or empty.
+        mixing: A dense matrix of constant weights, by which `y` is then multiplied. Or empty.
         constraints: Rows whose product with `y` is then squeezed toward a target.
         previous: Which entry of `x` is at last taken from each, or `n`. Empty if none is.
         group_slopes: `(g, knots)`, of each group scale's curve.
