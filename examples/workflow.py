@@ -48,7 +48,7 @@ def plot_predictive_check(exports: dict, path: Path) -> None:
     )
     edges = np.arange(-100, 501, 25)
     for ax, (name, data) in zip(axes, exports.items(), strict=True):
-        replicated = data.posterior_predictive["progression"].values[0]
+        replicated = np.concatenate(data.posterior_predictive["progression"].values)
         low, high = np.quantile([np.histogram(y, edges)[0] for y in replicated], [0.05, 0.95], 0)
         observed = np.histogram(data.observed_data["progression"], edges)[0]
         ax.stairs(high, edges, baseline=low, fill=True, alpha=0.4, label="90% of replicates")
