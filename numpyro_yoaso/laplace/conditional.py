@@ -172,10 +172,11 @@ class Conditionals:
             # With entries cut, a misfit stays. But one whole step fits a quadratic density.
             is_whole = self.form.cut and rate == 1 and now.roughness < _EXACT
             is_exact = (is_whole or now.misfit < _EXACT) and now.shortfall < 1e-2
-            if not self.wants_gradient:  # The Hessian's changes leave some misfit in any case.
+            is_lax = not (self.wants_gradient or self.uses_stein)
+            if is_lax:  # The Hessian's changes leave some misfit in any case.
                 is_exact |= now.misfit < now.roughness / 4 and now.shortfall < _SMALL_GAIN
             # Steps this short will not make up the shortfall either.
-            left = (10 if self.wants_gradient else 1) * now.shortfall * (rate > _RATES[-3])
+            left = (1 if is_lax else 10) * now.shortfall * (rate > _RATES[-3])
             is_slow = max(now.elbo - before.elbo, left) < _SMALL_GAIN
             if now is before or is_exact or is_slow:
                 break
