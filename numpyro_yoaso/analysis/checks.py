@@ -47,12 +47,6 @@ def takes_a_fit(function: Function) -> Function:
     return cast(Function, checked)
 
 
-def rivals_of(result: SVIRunResult) -> tuple[str, ...]:
-    """The state keeps them, so they are known without the rest of a result."""
-    frame = getattr(result.state, "frame", None)
-    return frame.rivals.names if frame else ()
-
-
 def as_key(rng_key: jax.Array | None) -> jax.Array:
     """Either kind of JAX key. None gives a fixed one."""
     if rng_key is None:

@@ -8,7 +8,7 @@ from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
-from numpyro_yoaso.analysis.checks import as_key, rivals_of, takes_a_fit
+from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
 from numpyro_yoaso.analysis.dic import dic
 from numpyro_yoaso.analysis.fitted import restore
 from numpyro_yoaso.analysis.posterior import Request, assess
@@ -63,14 +63,7 @@ def diagnose(
             raise ValueError(f"num_samples must be at least 100 to fit a tail, not {num_samples}.")
     deadline, rng_key = deadline_after(max_seconds), as_key(rng_key)
     fitted = restore(kernel, result, args, kwargs)
-    request = Request(
-        rng_key,
-        rivals_of(result),
-        getattr(result, "converged", None),
-        refine,
-        num_samples,
-        max_seconds,
-    )
+    request = Request.of(result, rng_key, refine, num_samples, max_seconds)
     with tqdm(disable=not progress_bar, leave=False, unit=" gradients") as bar:
         posterior = assess(fitted, request, deadline, bar)
     return Diagnosis.of(posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key))

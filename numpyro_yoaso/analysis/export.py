@@ -14,7 +14,7 @@ from numpyro.infer.svi import SVIRunResult
 from tqdm import tqdm
 
 from numpyro_yoaso.analysis.batches import check_memory, collect, each_draw, seeds
-from numpyro_yoaso.analysis.checks import as_key, rivals_of, takes_a_fit
+from numpyro_yoaso.analysis.checks import as_key, takes_a_fit
 from numpyro_yoaso.analysis.dic import dic
 from numpyro_yoaso.analysis.draws import HostArrays, MappedDraws
 from numpyro_yoaso.analysis.fitted import Fitted, restore
@@ -143,14 +143,7 @@ def to_arviz(
     check_memory(sizes | (of_prior.shapes if of_prior else {}), num_samples, _HOW_TO_ASK_FOR_LESS)
 
     with tqdm(disable=not progress_bar, leave=False) as bar:
-        request = Request(
-            rng_key,
-            rivals_of(result),
-            getattr(result, "converged", None),
-            refine,
-            None,
-            max_seconds,
-        )
+        request = Request.of(result, rng_key, refine, None, max_seconds)
         posterior = assess(fitted, request, deadline, bar)
         report = Diagnosis.of(
             posterior, fitted.draws, result, functools.partial(dic, fitted, rng_key)

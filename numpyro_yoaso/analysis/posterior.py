@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpyro.infer.svi import SVIRunResult
 from scipy.special import softmax
 from tqdm import tqdm
 
@@ -73,8 +74,22 @@ class Request(NamedTuple):
     rivals: tuple[str, ...]
     is_converged: bool | None
     refine: bool | None
-    num_samples: int | None = None
-    max_seconds: float | None = None
+    num_samples: int | None
+    max_seconds: float | None
+
+    @classmethod
+    def of(
+        cls,
+        result: SVIRunResult,
+        rng_key: jax.Array,
+        refine: bool | None,
+        num_samples: int | None,
+        max_seconds: float | None,
+    ) -> "Request":
+        # The state keeps the rivals, so they are known without the rest of a result.
+        frame, converged = getattr(result.state, "frame", None), getattr(result, "converged", None)
+        rivals = frame.rivals.names if frame else ()
+        return cls(rng_key, rivals, converged, refine, num_samples, max_seconds)
 
 
 def assess(fitted: Fitted, request: Request, deadline: float | None, bar: tqdm) -> Posterior:
