@@ -50,14 +50,15 @@ def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[T
     length = mean + (2 * jitter - 1) * max(_JITTER * mean, mean - np.pi / 2 * (1 - _JITTER))
     count, steps = math.ceil(length / tuning.step_size), 0
     momentum = rng.standard_normal(len(start.place), start.place.dtype)
-    for level, by in enumerate(r for r in _REFINEMENTS if r * count <= _MOST_REFINED):  # noqa: B007
-        end = yield Path(start, momentum, length / (by * count), by * count)
+    levels = [(length / (by * count), min(by * count, _MOST_REFINED)) for by in _REFINEMENTS]
+    for level, (size, number) in enumerate(levels):  # noqa: B007
+        end = yield Path(start, momentum, size, number)
         steps += end.num_steps
         if end.is_stable:
             break
     chance = math.exp(-max(end.rise, 0)) if end.is_stable else 0.0
-    for coarser in _REFINEMENTS[: level * (coin < chance)]:
-        back = yield Path(end.state, -end.momentum, length / (coarser * count), coarser * count)
+    for coarser in levels[: level * (coin < chance)]:
+        back = yield Path(end.state, -end.momentum, *coarser)
         steps += back.num_steps
         if back.is_stable:
             chance = 0.0
@@ -66,7 +67,7 @@ def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[T
     # A region that the model rules out is no fault of the integrator.
     diverged = not end.is_stable and end.state.potential != np.inf
     energy = end.energy if moves else start.potential + float(momentum @ momentum) / 2
-    statistics = Statistics(diverged, chance, energy, length / (by * count), steps)
+    statistics = Statistics(diverged, chance, energy, size, steps)
     first_chance = chance * (not level) if end.is_stable else None
     return Transition(end.state if moves else start, statistics, first_chance, end.state)
 

@@ -5,13 +5,15 @@ the density needs small steps (Shahbaba et al., 2014), and under a good map litt
 """
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from numpyro_yoaso.chains.metric import Metric
-from numpyro_yoaso.laplace.target import Target
+from numpyro_yoaso.core.layout import namespace
+from numpyro_yoaso.laplace.target import Point, Target
+from numpyro_yoaso.laplace.transport import Table
 
 # A path ends early once its energies span more than this. The reversed path then does so too.
 STABLE_RANGE = 3.0
@@ -54,49 +56,80 @@ def states_at(target: Target, metric: Metric, places: np.ndarray) -> list[State]
     return [*map(State, places, forces, potentials)]
 
 
-def integrate(target: Target, metric: Metric, lanes: Sequence[Lane[None]]) -> None:
-    """Until every lane has ended. One that takes a long path holds up no other."""
-    paths = {lane: path for lane in lanes if (path := next(lane, None))}
-    lanes, count, dtype = [*paths], len(paths), target.gradients.dtype
-    place, momentum = np.zeros((2, count, target.gradients.size), dtype)
-    turns, books = np.zeros((3, count, 1), dtype), np.zeros((5, count))
+class Flight(NamedTuple):
+    """Paths on their way, a row for each lane, in NumPy or in JAX.
 
-    def begin(i: int, path: Path) -> None:
-        start, step = path.start, path.step_size
-        place[i], momentum[i] = start.place, path.momentum + step / 2 * start.force
-        turns[:, i, 0] = step / 2, math.cos(step), math.sin(step)
-        energy = start.potential + _kinetic(path.momentum)
-        books[:, i] = energy, energy, energy, 0, path.num_steps
+    Attributes:
+        turns: Half the step size, and its cosine and sine.
+        lowest: Of the energies so far, like `highest`.
+        left: How many steps are still to be taken.
+    """
 
-    for i, path in enumerate(paths.values()):
-        begin(i, path)
-    while lanes:
-        (half, cos, sin), (first, lowest, highest, taken, wanted) = turns, books
-        place, momentum = cos * place + sin * momentum, cos * momentum - sin * place
-        potentials, force = metric.evaluate(target, place)
-        whole = momentum + (kick := half * force)
-        momentum, energies = whole + kick, potentials + _kinetic(whole)
-        np.minimum(lowest, energies, out=lowest)
-        np.maximum(highest, energies, out=highest)
-        taken += 1
-        is_stable, ended = highest - lowest < STABLE_RANGE, []
-        for i in np.flatnonzero(~is_stable | (taken == wanted)).tolist():
-            state = State(place[i].copy(), force[i].copy(), potentials[i])
-            rise = energies[i] - first[i]
+    place: Table
+    momentum: Table
+    force: Table
+    potential: Table
+    turns: Table
+    energy: Table
+    lowest: Table
+    highest: Table
+    left: Table
+
+    @property
+    def is_stable(self) -> Table:
+        return self.highest - self.lowest < STABLE_RANGE
+
+    @property
+    def is_on(self) -> Table:
+        return self.is_stable & (self.left > 0)
+
+
+def step(target: Callable[[Table], Point], metric: Metric, now: Flight) -> Flight:
+    xp, half, cos, sin = namespace(now.place), *now.turns.T[..., None]
+    momentum = now.momentum + half * now.force
+    place, momentum = cos * now.place + sin * momentum, cos * momentum - sin * now.place
+    potential, force = metric.evaluate(target, place)
+    energy = potential + _kinetic(momentum := momentum + half * force)
+    span = xp.minimum(now.lowest, energy), xp.maximum(now.highest, energy)
+    return Flight(place, momentum, force, potential, now.turns, energy, *span, now.left - 1)
+
+
+def _row_of(path: Path) -> Flight:
+    (place, force, potential), momentum, size, count = path
+    turns = np.array([size / 2, math.cos(size), math.sin(size)], place.dtype)
+    energy = potential + _kinetic(momentum)
+    return Flight(place, momentum, force, potential, turns, energy, energy, energy, count)
+
+
+def integrate(advance: Callable[[Flight], Flight], lanes: Sequence[Lane[None]]) -> None:
+    """Until every lane has ended. One that takes a long path holds up no other.
+
+    `advance` takes one step or more, and none past the end of a path.
+    """
+    going = [(lane, path, _row_of(path)) for lane in lanes if (path := next(lane, None))]
+    if not going:
+        return
+    now = Flight(*map(np.array, zip(*(row for *_, row in going), strict=True)))
+    while going:
+        now, ended = advance(now), []
+        is_stable = now.is_stable
+        for i in np.flatnonzero(~now.is_on).tolist():
+            lane, path, first = going[i]
+            state = State(now.place[i].copy(), now.force[i].copy(), float(now.potential[i]))
+            energy, taken = float(now.energy[i]), path.num_steps - int(now.left[i])
+            momentum, rise = now.momentum[i].copy(), energy - first.energy
             try:
-                begin(
-                    i,
-                    lanes[i].send(
-                        End(state, whole[i], energies[i], rise, is_stable[i], int(taken[i]))
-                    ),
-                )
+                path = lane.send(End(state, momentum, energy, rise, is_stable[i], taken))
             except StopIteration:
                 ended.append(i)
+                continue
+            going[i] = lane, path, (row := _row_of(path))
+            for rows, value in zip(now, row, strict=True):
+                rows[i] = value
         if ended:
-            lanes = [lane for i, lane in enumerate(lanes) if i not in ended]
-            place, momentum = np.delete([place, momentum], ended, 1)
-            turns, books = np.delete(turns, ended, 1), np.delete(books, ended, 1)
+            going = [each for i, each in enumerate(going) if i not in ended]
+            now = Flight(*(np.delete(rows, ended, 0) for rows in now))
 
 
-def _kinetic(momentum: np.ndarray) -> np.ndarray:
-    return np.square(momentum).sum(-1, dtype=float) / 2
+def _kinetic(momentum: Table) -> Table:
+    return (momentum * momentum).sum(-1, dtype=float) / 2

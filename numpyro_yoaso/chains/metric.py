@@ -5,14 +5,16 @@ estimates is exact for a Gaussian, from far fewer draws than either needs alone.
 long tail, which a path of any one length crosses slowly, is first bent toward a normal shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
+from numpyro_yoaso.core.layout import namespace
 from numpyro_yoaso.laplace.curves import KNOTS, warp
-from numpyro_yoaso.laplace.target import Target
+from numpyro_yoaso.laplace.target import Point
+from numpyro_yoaso.laplace.transport import Table
 
 _MOST_DIRECTIONS, _MOST_BENDS = 96, 6
 _NOTABLE = np.log(1.3)  # a factor on an sd
@@ -115,18 +117,39 @@ class Metric(NamedTuple):
             positions[:, entries] = medians + warp(positions[:, entries], slopes)[0]
         return positions
 
-    def evaluate(self, target: Target, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def padded(self) -> "Metric":
+        """The same, in shapes that depend on its size alone."""
+        size, dtype = len(self.scale), self.scale.dtype
+        more = 0, min(size, _MOST_DIRECTIONS) - len(self.stretches)
+        entries, medians, slopes = self.bends or (np.zeros(0, int), [], np.zeros((0, len(KNOTS))))
+        straight = 0, _MOST_BENDS - len(entries)
+        bends = Bends(
+            np.pad(entries, straight, constant_values=size),
+            np.pad(medians, straight).astype(dtype),
+            np.pad(slopes, (straight, (0, 0)), constant_values=1).astype(dtype),
+        )
+        directions = np.pad(self.directions, (more, (0, 0)))
+        return Metric(self.centre, self.scale, directions, np.pad(self.stretches, more), bends)
+
+    def evaluate(self, target: Callable[[Table], Point], noise: Table) -> tuple[Table, Table]:
         """The potential energy in the noise, and the force that a standard normal leaves over."""
         positions = self._unbent(noise)
         if self.bends:
             entries, medians, slopes = self.bends
             moves, slope, bend = warp(positions[:, entries], slopes)
-            positions[:, entries] = medians + moves
+            positions = _with_columns(positions, entries, medians + moves)
         *_, potential, grad = target(positions)
         if self.bends:
-            potential, grad = potential - np.log(slope).sum(1), grad.copy()
-            grad[:, entries] = grad[:, entries] * slope + bend / slope
+            potential = potential - namespace(noise).log(slope).sum(1)
+            grad = _with_columns(grad, entries, grad[:, entries] * slope + bend / slope)
         return potential, self._stretch(self.scale * grad, self.stretches) + noise
+
+
+def _with_columns(rows: Table, columns: Table, values: Table) -> Table:
+    if not isinstance(rows, np.ndarray):
+        return rows.at[:, columns].set(values, mode="drop")
+    (rows := rows.copy())[:, columns] = values
+    return rows
 
 
 def _geometric_mean(draws: np.ndarray, grads: np.ndarray) -> tuple[np.ndarray, ...]:

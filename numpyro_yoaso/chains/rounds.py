@@ -21,6 +21,7 @@ _WARM_UP, _PILOT = 8 * LANES, 32 * LANES  # transitions
 BUDGET = 6e10
 USUAL_GRADIENTS = 8000  # under a good map
 _WORTH_A_TRIAL = 6  # times its cost, in work that is left
+_WORTH_COMPILING = 75_000  # steps
 _CLEAR_GAIN = 1.2
 _COSTLY_MAP = 4  # times the model's own gradient
 _HOPELESS = 5  # budgets
@@ -60,13 +61,13 @@ class _Forecast(NamedTuple):
         return (self.needed / done - 1) * max(self.sampler.num_steps, 1) * self.sampler.cost
 
 
-def _may_do_without_map(sampler: Sampler) -> bool:
+def _may_do_without_map(sampler: Sampler, compiles: bool) -> bool:
     """A map must pay for itself. A cheap one guards against funnels that no pilot shows."""
     gradients, host_map, _ = sampler.target
     if host_map is None or sampler.reaches:
         return False
     k, g, n = host_map.transport.sizes
-    return not (n and k + g) or host_map.cost > _COSTLY_MAP * gradients.cost
+    return not (n and k + g) or host_map.cost > (1 if compiles else _COSTLY_MAP) * gradients.cost
 
 
 def glance(sampler: Sampler, budget: Budget) -> None:
@@ -99,10 +100,13 @@ class Rounds(NamedTuple):
         """The chains that have the least work left, of these and some with a new metric."""
         # A pilot is too short to show the rare slow spells that longer chains have had time for.
         gain = _CLEAR_GAIN if sum(now.sampler.counts) < 2 * _PILOT else 2 * _CLEAR_GAIN
+        compiles = self.budget.num_gradients + now.work / now.sampler.cost > _WORTH_COMPILING
+        # Chains that have long fallen short will probably do so for as long again.
+        least = now.sampler.num_steps * now.sampler.cost
         # The random walk of a slow entry shortens with the square of a path's length.
-        for has_map in [False] * _may_do_without_map(now.sampler) + [True]:
+        for has_map in [False] * _may_do_without_map(now.sampler, compiles) + [True]:
             sampler = now.sampler
-            trial = self._pilot(sampler.relearned(has_map, least_length=2))
+            trial = self._pilot(sampler.relearned(has_map, 2, compiles))
             # Slowness shows with time, so both are judged after the same work.
             ratio = (
                 trial.sampler.num_steps * trial.sampler.cost / (sampler.num_steps * sampler.cost)
@@ -110,7 +114,7 @@ class Rounds(NamedTuple):
             if ratio > 1.5 and gain * trial.work > now.work:
                 sampler.sample(min(ratio * sum(sampler.counts), now.needed), self.budget)
                 now = now._replace(needed=max(now.needed, self._forecast(sampler).needed))
-            if gain * trial.work < now.work:
+            if gain * trial.work < max(now.work, gain * least):
                 return trial
         return now
 
@@ -124,7 +128,7 @@ class Rounds(NamedTuple):
         """Until it has the transitions that it needs, or no hope of them."""
         budget = self.budget
         while budget(0, 0) and (done := sum(now.sampler.counts)) < now.needed:
-            is_slow = now.needed - done > max(_WORTH_A_TRIAL * (_WARM_UP + _PILOT), 2 * done)
+            is_slow = now.needed - done > max(_WORTH_A_TRIAL * (_WARM_UP + _PILOT), done / 2)
             if is_slow and budget.spent > 2 * now.learned_at:
                 now = self._relearned(now)._replace(learned_at=budget.spent)
             elif now.work > _HOPELESS * budget.work and not budget.deadline:

@@ -2,23 +2,26 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_yoaso.chains.compiled import can_compile, compiled_steps
 from numpyro_yoaso.chains.hamiltonian import Statistics, Transition, Tuning, leap, transition
-from numpyro_yoaso.chains.integrator import Lane, State, integrate, states_at
+from numpyro_yoaso.chains.integrator import Lane, State, integrate, states_at, step
 from numpyro_yoaso.chains.metric import Metric
-from numpyro_yoaso.density.gradients import LANES
+from numpyro_yoaso.density.gradients import A_CALL, LANES
 from numpyro_yoaso.laplace.target import Target
 
 _AIM, _LONGEST_STEP = 0.82, 2.2  # a first path's chance; a step past any path's length
 _MOST_KEPT = 256  # draws of a lane
 _VALUES_TO_LEARN = 2**22  # a metric from
 _LONGEST_PATH = 12.0  # quarter turns
-_A_STEP, _AN_ENTRY = 8000, 6  # nanoseconds that the integrator adds to a gradient
+# The nanoseconds that the integrator adds to a gradient.
+_A_STEP, _A_COMPILED_STEP, _AN_ENTRY = 8000, 4000, 6
 
 # Told of the work of each transition: its gradients, and their nanoseconds. False ends the run.
 Meter = Callable[[int, float], bool]
@@ -36,6 +39,7 @@ class Sampler:
 
     Attributes:
         reaches: By entry of the map's noise with mass far out, how far.
+        is_compiled: Whether its steps are.
         kept: For each lane, every `stride`-th draw since the warm-up.
         counts: How many transitions each has made since then.
         num_steps: Their gradients.
@@ -48,6 +52,7 @@ class Sampler:
     states: list[State]
     rng: np.random.Generator
     reaches: dict[int, float]
+    is_compiled: bool = False
 
     def __post_init__(self) -> None:
         self.forget()
@@ -79,6 +84,8 @@ class Sampler:
     def cost(self) -> float:
         """About how many nanoseconds a step takes."""
         own = _AN_ENTRY * self.target.gradients.size + self.metric.directions.size / 8
+        if self.is_compiled:
+            return self.target.gradients.cost - A_CALL / LANES + own + _A_COMPILED_STEP
         return self.target.cost + _A_STEP + own
 
     def copy(self) -> "Sampler":
@@ -121,7 +128,9 @@ class Sampler:
                 self._record(number, done._replace(state=state))
                 self.num_steps, has_time = self.num_steps + steps, meter(steps, steps * cost)
 
-        integrate(self.target, self.metric, [*map(lane, range(LANES))])
+        given = self.target, self.metric
+        advance = compiled_steps(*given) if self.is_compiled else functools.partial(step, *given)
+        integrate(advance, [*map(lane, range(LANES))])
 
     def warm_up(self, count: int, meter: Meter) -> None:
         """This many transitions, from which no lane is left stranded."""
@@ -136,7 +145,9 @@ class Sampler:
         every = [k.place for own in self.kept for k in own[len(own) // 8 :]]
         return np.array([*every[:: 1 + len(every) // count], *(each.place for each in self.states)])
 
-    def relearned(self, has_map: bool = True, least_length: float = 1) -> "Sampler":
+    def relearned(
+        self, has_map: bool = True, least_length: float = 1, compiles: bool = False
+    ) -> "Sampler":
         """At the same points, with a metric that is learned from the draws so far."""
         count = int(np.clip(_VALUES_TO_LEARN // self.target.gradients.size, 128, 1200))
         target, positions = self.target, self.metric.positions(self._places(count))
@@ -157,6 +168,7 @@ class Sampler:
             states,
             self.rng.spawn(1)[0],
             self.reaches,
+            compiles and can_compile(target, states[0]),
         )
 
     def spaced(self, count: int) -> list[Kept]:

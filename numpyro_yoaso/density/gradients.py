@@ -21,7 +21,7 @@ from numpyro_yoaso.density.joint import Joint
 LANES = 16
 _CACHED_VALUES = 2**19  # Larger arrays are bound by the speed of memory.
 _NUDGE, _MOST_MISSING = 0.01, 16  # on the unconstrained scale; entries of a gradient
-_A_CALL = 80_000  # nanoseconds that the host spends on a batch
+A_CALL = 80_000  # nanoseconds that the host spends on a batch
 
 
 class OverLimit(Exception):
@@ -73,6 +73,7 @@ class Gradients:
     """A flat density for the host.
 
     Attributes:
+        flat: The same in JAX, for a batch of points with `tail` after each.
         size: The length of a point.
         lanes: How many points a call of the compiled program takes.
         cost: About how many nanoseconds a gradient takes, going by the trace.
@@ -89,12 +90,12 @@ class Gradients:
         if max(map(np.size, program.constants), default=0) <= 8 * width:
             self.lanes = 2 ** int(np.log2(np.clip(_CACHED_VALUES / width, 1, LANES)))
         self.size, self.count, self.largest = flat.packing.size, 0, width * self.lanes
-        self.cost = 3 * flat.joint.cost(self.lanes) + _A_CALL / self.lanes
+        self.cost = 3 * flat.joint.cost(self.lanes) + A_CALL / self.lanes
         points = floats(self.lanes, self.size)
-        self.dtype, self._tail = points.dtype, np.zeros(0)
+        self.dtype, self.tail = points.dtype, np.zeros(0)
         # A derivative rule of the user's own is no part of the trace until it has been used.
-        given = stage(flat.__call__, points) if has_own_derivatives(program.jaxpr) else flat
-        self._program = call.ahead(_side_by_side, given, points)
+        self.flat = stage(flat.__call__, points) if has_own_derivatives(program.jaxpr) else flat
+        self.call, self._program = call, call.ahead(_side_by_side, self.flat, points)
         self.deadline: float | None = None
         self.limit = np.inf
 
@@ -106,7 +107,7 @@ class Gradients:
     def holding(self, tail: np.ndarray) -> "Gradients":
         """As a function of the first entries alone."""
         held = copy.copy(self)
-        held.size, held._tail = self.size - len(tail), tail
+        held.size, held.tail = self.size - len(tail), tail
         held.deadline = None
         return held
 
@@ -133,10 +134,8 @@ class Gradients:
         if self.count > self.limit:
             raise OverLimit
         self.count += len(points)
-        if len(self._tail):
-            points = np.hstack(
-                [points, np.broadcast_to(self._tail, (len(points), len(self._tail)))]
-            )
+        if len(self.tail):
+            points = np.hstack([points, np.broadcast_to(self.tail, (len(points), len(self.tail)))])
         points = np.asarray(points, self.dtype, order="C")
         if len(points) == self.lanes:
             found = np.asarray(self._program(points))

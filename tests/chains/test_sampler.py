@@ -1,20 +1,32 @@
 """The chains' parts, against ArviZ and against densities whose moments are known."""
 
+import functools
 import math
 from types import SimpleNamespace
 
 import arviz as az
+import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import xarray
 from pytest import approx
 from scipy import stats
 
+import numpyro_yoaso as yo
+from numpyro_yoaso.analysis.fitted import restore
+from numpyro_yoaso.analysis.refinement import Refinement
 from numpyro_yoaso.chains import mixing
+from numpyro_yoaso.chains.compiled import compiled_steps
+from numpyro_yoaso.chains.integrator import Path, integrate, states_at, step
 from numpyro_yoaso.chains.metric import Bends, Metric
 from numpyro_yoaso.chains.pooling import divergent, pooled
 from numpyro_yoaso.chains.sampler import Sampler
+from numpyro_yoaso.laplace.pullback import HostMap
 from numpyro_yoaso.laplace.target import Target
+from numpyro_yoaso.laplace.transport import Transport
 
 
 @pytest.mark.parametrize("length", [250, 101])
@@ -99,3 +111,49 @@ def test_the_force_under_a_bent_metric_is_the_potentials_slope():
     noise = rng.normal(0, 0.3, (1, 3))
     potentials, forces = metric.evaluate(target, noise + 1e-6 * np.eye(4, 3, -1))
     assert (potentials[0] - potentials[1:]) / 1e-6 == approx(forces[0] - noise[0], rel=1e-3)
+
+
+def test_the_end_of_a_path_outlasts_the_next_path():
+    target, metric = (
+        Target(Density(function=lambda x: (-x[:, 0], 0 * x - 1)), None),
+        Metric.unit(1, float),
+    )
+    (start,), ends = states_at(target, metric, np.zeros((1, 1))), []
+
+    def lane():
+        ends.append((yield Path(start, np.ones(1), 0.01, 50)))
+        yield Path(ends[0].state, -ends[0].momentum, 0.01, 50)
+
+    integrate(functools.partial(step, target, metric), [lane()])
+    # Thrown upward at 1 against a pull of 1, for half a unit of time.
+    assert (*ends[0].state.place, *ends[0].momentum) == approx((0.375, 0.5), abs=1e-3)
+
+
+def test_compiled_steps_end_where_the_hosts_do():
+    def model():
+        x = numpyro.sample("x", dist.Logistic(0, 1).expand([3]).to_event())
+        # Below 0 this has a density but no gradient.
+        numpyro.factor("root", -jnp.where(x[0] > 0, jnp.sqrt(x[0]) ** 4, 0))
+
+    rng, kernel = np.random.default_rng(0), yo.YOASOVI(model)
+    result = kernel.fit(jax.random.key(0), progress_bar=False)
+    gradients = Refinement.of(restore(kernel, result, (), {})).gradients
+    target = Target(gradients, HostMap(Transport.diagonal(np.ones(3), np.full(3, 0.8))))
+    bends = Bends(np.array([1]), np.array([0.3]), rng.uniform(0.8, 1.5, (1, 7)))
+    metric = Metric(*rng.uniform(1, 2, (2, 3)), np.array([[0.6, 0.8, 0]]), np.array([0.7]), bends)
+    starts = states_at(target, metric, rng.normal(size=(11, 3)))
+    paths = [Path(s, rng.normal(size=3), 0.05, 5 + 4 * i) for i, s in enumerate(starts)]
+
+    def ends(advance):
+        found = np.zeros((len(paths), 5))
+
+        def lane(i):
+            end = yield paths[i]
+            found[i] = *end.state.place, end.energy, end.num_steps
+
+        integrate(advance, [*map(lane, range(len(paths)))])
+        return found
+
+    on_the_host = ends(functools.partial(step, target, metric))
+    assert on_the_host[:, -1].tolist() == [path.num_steps for path in paths]
+    assert ends(compiled_steps(target, metric)) == approx(on_the_host, abs=0.01)
