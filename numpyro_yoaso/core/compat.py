@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, get_opaque_trace_state
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, MaskedDistribution
@@ -25,18 +27,31 @@ with jax.ensure_compile_time_eval():
     _TOP_LEVEL = get_opaque_trace_state()
 
 
-def quick_jit(fn: Callable, optimizes: bool) -> jax.stages.Wrapped:
+_HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
+
+
+def quick_jit(fn: Callable, optimizes: bool, is_one_kernel: bool = False) -> jax.stages.Wrapped:
     """`jax.jit` for a function that is never called under another `jit`.
 
-    Without optimizing, it compiles in half the time and runs four times slower.
+    Without optimizing, it compiles in half the time and runs four times slower. As one kernel,
+    a loop spends no time between its operations, but a library call in it ends the process.
     """
     options: dict[str, Any] = {} if optimizes else {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
+    if _HAS_OLD_EMITTERS:
         # The older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer
         # them. Its library fusions are slower than they are, for all but matrix products.
         options["xla_cpu_use_fusion_emitters"] = False
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        if is_one_kernel and jax.default_backend() == "cpu":
+            options["xla_cpu_experimental_ynn_fusion_type"] = ""
+            fn = functools.wraps(fn)(functools.partial(_in_one_kernel, fn))
     return jax.jit(fn, compiler_options=options)
+
+
+def _in_one_kernel(fn: Callable, *args: Any) -> Any:
+    (first, *rest), structure = jax.tree.flatten(jax.jit(fn)(*args))
+    first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, [first, *rest])
 
 
 def is_transforming() -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,21 @@ _CALLS = (
     "remat2",
     "checkpoint",
 )
+ELEMENTWISE = """
+abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+bessel_i1e bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos cosh cospi
+digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac
+integer_pow is_finite le lgamma log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not
+one_minus_square or polygamma polynomial pow reduce_precision regularized_incomplete_beta rem round
+rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+stage stop_gradient sub tan tanh tanpi xla_metadata_value xor zeta
+""".split()  # noqa: SIM905
+# XLA's own code does these, and calls no library.
+_PLAIN = """
+broadcast_in_dim concatenate cond cumsum dot_general dynamic_slice dynamic_update_slice empty gather
+iota pad random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
+reshape rev scan scatter scatter-add slice split squeeze stack transpose unstack while
+""".split()  # noqa: SIM905
 
 # In nanoseconds on a CPU: to start an operation, and for a value where that is notable.
 _A_STEP = 30
@@ -111,6 +127,14 @@ def cost_of(jaxpr: Jaxpr, lanes: int) -> float:
         else:
             cost += _COSTS.get(name, 0.06) * size + _A_STEP / lanes
     return cost
+
+
+def is_a_plain_loop(jaxpr: Jaxpr) -> bool:
+    """Whether a program is best run as one kernel, as it mostly starts small operations."""
+    names = {equation.primitive.name for equation in equations_in(jaxpr)}
+    if not (names & {"scan", "while"} and names <= {*_CALLS, *ELEMENTWISE, *_PLAIN}):
+        return False
+    return cost_of(jaxpr, 1) > 2 * cost_of(jaxpr, sys.maxsize)
 
 
 def has_own_derivatives(jaxpr: Jaxpr) -> bool:

@@ -22,7 +22,7 @@ from numpyro_yoaso.core.compat import (
     opened,
     quick_jit,
 )
-from numpyro_yoaso.core.jaxprs import needed_equations, size_of, sources
+from numpyro_yoaso.core.jaxprs import is_a_plain_loop, needed_equations, size_of, sources
 
 # XLA simplifies around these, and data seldom produce them.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, -0.5)
@@ -251,7 +251,10 @@ class Compiler:
                 lambda own, *args: fn(jax.tree.unflatten(structure, own), *args)
             )
             with full_precision():
-                lowered = quick_jit(flat, optimizes).lower(leaves, *examples)
+                traced = quick_jit(flat, optimizes).trace(leaves, *examples)
+                if optimizes and is_a_plain_loop(opened(traced.jaxpr)[0]):
+                    traced = quick_jit(flat, optimizes, True).trace(leaves, *examples)
+                lowered = traced.lower()
             self._ahead[key] = _COMPILING.submit(lowered.compile)
         compiled = self._ahead[key]
         return lambda *args: compiled.result()(leaves, *args)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from numpyro_yoaso.core.compat import opened, scan_parts
-from numpyro_yoaso.core.jaxprs import called_jaxpr
+from numpyro_yoaso.core.jaxprs import ELEMENTWISE, called_jaxpr
 
 
 class Rows(NamedTuple):
@@ -29,15 +29,6 @@ MIXED = "mixed"
 _RANGE, _COUNTER = "the numbers from 0", "that of a scan's step"
 State = Rows | str | None
 
-_ELEMENTWISE = """
-abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-bessel_i1e bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos cosh cospi
-digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac
-integer_pow is_finite le lgamma log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not
-one_minus_square or polygamma polynomial pow reduce_precision regularized_incomplete_beta rem round
-rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-stage stop_gradient sub tan tanh tanpi xla_metadata_value xor zeta
-""".split()  # noqa: SIM905
 _ALONG_AN_AXIS = "concatenate", "split", "sort", "cumsum", "cumprod", "cummax", "cumlogsumexp"
 
 
@@ -96,7 +87,7 @@ def _axis_after(equation: JaxprEqn, operand: int, axis: int) -> int | None:
     name, params = equation.primitive.name, equation.params
     old, new = equation.invars[operand].aval.shape, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
     is_same = len(old) == len(new) and old[axis] == new[axis]
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return axis if is_same else None
     if name == "broadcast_in_dim":
         return params["broadcast_dimensions"][axis]
