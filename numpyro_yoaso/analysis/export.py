@@ -37,6 +37,7 @@ from numpyro_yoaso.core.staging import Staged, stage
 from numpyro_yoaso.density.density import SEED, Arrays
 from numpyro_yoaso.density.joint import Joint
 from numpyro_yoaso.density.replicas import replicate, warn_of_unsampled
+from numpyro_yoaso.laplace.build import on_the_host
 
 # Resampling chooses among at least this many draws for each one that it keeps.
 POOL_FACTOR = 20
@@ -142,7 +143,7 @@ def to_arviz(
     }
     check_memory(sizes | (of_prior.shapes if of_prior else {}), num_samples, _HOW_TO_ASK_FOR_LESS)
 
-    with tqdm(disable=not progress_bar, leave=False) as bar:
+    with tqdm(disable=not progress_bar, leave=False) as bar, on_the_host():
         request = Request.of(result, rng_key, refine, None, max_seconds)
         posterior = assess(fitted, request, deadline, bar)
         report = Diagnosis.of(

@@ -62,7 +62,10 @@ class _Forecast(NamedTuple):
 
 
 def _may_do_without_map(sampler: Sampler, compiles: bool) -> bool:
-    """A map must pay for itself. A cheap one guards against funnels that no pilot shows."""
+    """A map must pay for itself. A cheap one guards against funnels that no pilot shows.
+
+    Chains that are worth compiling have shown that it does not spare them much.
+    """
     gradients, host_map, _ = sampler.target
     if host_map is None or sampler.reaches:
         return False
