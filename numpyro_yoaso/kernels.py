@@ -287,7 +287,7 @@ class Kernel(SVI):
 
         Raises:
             FitError: If no finite step can be taken.
-            IndexError: If an index array runs past the end of what it indexes.
+            IndexError: If an index is past the end of what it indexes, or a code is negative.
         """
         given = {"max_steps": max_steps, "tolerance": tolerance, "num_starts": num_starts}
         given["max_seconds"], deadline = max_seconds, options.deadline_after(max_seconds)

@@ -23,6 +23,7 @@ from numpyro_yoaso.analysis.labels import SAMPLE_DIMS, Labels, sample_coords, se
 from numpyro_yoaso.analysis.observations import Factors, Observation, read_observations
 from numpyro_yoaso.analysis.posterior import Posterior, Request, assess
 from numpyro_yoaso.analysis.quantities import Groups, Wanted, quantities
+from numpyro_yoaso.analysis.record import ATTRIBUTE, Record
 from numpyro_yoaso.analysis.report import Diagnosis
 from numpyro_yoaso.analysis.saved import params_dataset
 from numpyro_yoaso.chains.mixing import NUM_CHAINS, NUM_DRAWS, SMALL_SITE, mixing_of
@@ -195,6 +196,7 @@ def to_arviz(
             f"LOO and WAIC are optimistic: {num_fitted:,} param values were fitted to these data, "
             "and are the same in every draw. Each can add about a nat."
         )
+    datasets["posterior"].attrs[ATTRIBUTE] = Record.of(traced, coords or {}).as_text()
     datasets = {name: data for name, data in datasets.items() if data}
     return arviz_container(datasets, attrs | {"distinct_draws": draws.num_distinct})
 

@@ -48,7 +48,7 @@ class Labels:
                 plate = site.plate_at(axis)
                 is_other = plate is not None and lengths.setdefault(plate, size) != size
                 plates.append(f"{plate}_{size}" if is_other else plate)
-            self.dims[name] = _axis_names(name, shape, plates, dims.get(name))
+            self.dims[name] = axis_names(name, shape, plates, dims.get(name))
             for dim, size in zip(self.dims[name], shape, strict=True):
                 if dim in sites:
                     raise ValueError(f"{dim!r} names both a site and a dimension. Change dims.")
@@ -84,12 +84,12 @@ class Labels:
             # A log-likelihood has no event axes.
             dims = dims[: array.ndim - bool(num_chains)]
             coords.update({**{d: (d, self.coords[d]) for d in dims if d in self.coords}, **own})
-            stored = [_dimension(dim) for dim in dims]
+            stored = [dimension(dim) for dim in dims]
             if num_chains:
                 stored = [*SAMPLE_DIMS, *stored]
                 array = array.reshape(num_chains, len(array) // num_chains, *array.shape[1:])
             variables[storable(name)] = stored, array
-        indexes = {_dimension(name): (_dimension(dim), v) for name, (dim, v) in coords.items()}
+        indexes = {dimension(name): (dimension(dim), v) for name, (dim, v) in coords.items()}
         if num_chains and variables:
             indexes |= sample_coords(*array.shape[:2])
         return xarray.Dataset(variables, indexes)
@@ -102,11 +102,11 @@ def sample_coords(num_chains: int, num_draws: int) -> dict[str, Coordinate]:
     }
 
 
-def _dimension(name: str) -> str:
+def dimension(name: str) -> str:
     return f"{name}_" if name in RESERVED else storable(name)
 
 
-def _axis_names(
+def axis_names(
     name: str, shape: Shape, plates: list[str | None], given: Sequence[str] | None
 ) -> list[str]:
     if given is None:

@@ -30,7 +30,8 @@ def can_compile(target: Target, state: State) -> bool:
 
 
 def _target(flat: Flat, tail: jax.Array, transport: Transport | None, position: jax.Array) -> Point:
-    (latents, volume), pull = jax.vjp(transport or (lambda x: (x, jnp.zeros(LANES))), position)
+    push = transport.__call__ if transport else lambda noise: (noise, jnp.zeros(LANES))
+    (latents, volume), pull = jax.vjp(push, position)
     terms, grads = flat(jnp.hstack([latents, jnp.tile(tail, (LANES, 1))]))
     (grads,) = pull((grads[:, : latents.shape[1]], jnp.ones_like(volume)))
     return Point(position, latents, -terms.sum(1) - volume, grads)

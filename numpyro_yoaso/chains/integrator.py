@@ -12,7 +12,7 @@ import numpy as np
 
 from numpyro_yoaso.chains.metric import Metric
 from numpyro_yoaso.core.layout import namespace
-from numpyro_yoaso.laplace.target import Point, Target
+from numpyro_yoaso.laplace.target import Evaluator, Target
 from numpyro_yoaso.laplace.transport import Table
 
 # A path ends early once its energies span more than this. The reversed path then does so too.
@@ -84,8 +84,8 @@ class Flight(NamedTuple):
         return self.is_stable & (self.left > 0)
 
 
-def step(target: Callable[[Table], Point], metric: Metric, now: Flight) -> Flight:
-    xp, half, cos, sin = namespace(now.place), *now.turns.T[..., None]
+def step(target: Evaluator, metric: Metric, now: Flight) -> Flight:
+    xp, (half, cos, sin) = namespace(now.place), now.turns.T[..., None]
     momentum = now.momentum + half * now.force
     place, momentum = cos * now.place + sin * momentum, cos * momentum - sin * now.place
     potential, force = metric.evaluate(target, place)

@@ -5,7 +5,7 @@ estimates is exact for a Gaussian, from far fewer draws than either needs alone.
 long tail, which a path of any one length crosses slowly, is first bent toward a normal shape.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.special import ndtr
 
 from numpyro_yoaso.core.layout import namespace
 from numpyro_yoaso.laplace.curves import KNOTS, warp
-from numpyro_yoaso.laplace.target import Point
+from numpyro_yoaso.laplace.target import Evaluator
 from numpyro_yoaso.laplace.transport import Table
 
 _MOST_DIRECTIONS, _MOST_BENDS = 96, 6
@@ -131,7 +131,7 @@ class Metric(NamedTuple):
         directions = np.pad(self.directions, (more, (0, 0)))
         return Metric(self.centre, self.scale, directions, np.pad(self.stretches, more), bends)
 
-    def evaluate(self, target: Callable[[Table], Point], noise: Table) -> tuple[Table, Table]:
+    def evaluate(self, target: Evaluator, noise: Table) -> tuple[Table, Table]:
         """The potential energy in the noise, and the force that a standard normal leaves over."""
         positions = self._unbent(noise)
         if self.bends:

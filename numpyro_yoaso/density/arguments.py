@@ -179,6 +179,27 @@ def named_arrays(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     return {name: value for name, value in found.items() if is_array(value)}
 
 
+def named_categoricals(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, pd.Categorical]:
+    """The same for those that are categorical."""
+    found = named_leaves(model, args, kwargs)
+    for name, frame in [*found.items()]:
+        if isinstance(frame, pd.DataFrame):
+            found |= {f"{name}[{label!r}]": column for label, column in frame.items()}
+    return {
+        name: pd.Categorical(value)
+        for name, value in found.items()
+        if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype)
+    }
+
+
+def is_among(integers: np.ndarray, constants: list[jax.Array]) -> bool:
+    """Whether they reached a trace that has these constants."""
+    alike = (
+        c for c in constants if c.size == integers.size and jnp.issubdtype(c.dtype, np.integer)
+    )
+    return any(np.array_equal(np.ravel(constant), integers.ravel()) for constant in alike)
+
+
 def array_shapes(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, tuple[int, ...]]:
     """The shape of every array among the arguments, by the name that the model gives it."""
     return {
@@ -225,9 +246,7 @@ def check_integers(model: Callable, args: Args, kwargs: Kwargs, constants: list[
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
             if limits.min <= value.min() and value.max() <= limits.max:
                 continue
-            wrapped = value.astype(limits.dtype).ravel()
-            alike = (c for c in constants if (c.dtype, c.size) == (wrapped.dtype, wrapped.size))
-            if any(np.array_equal(np.ravel(constant), wrapped) for constant in alike):
+            if is_among(value.astype(limits.dtype), constants):
                 raise ValueError(
                     f"Argument {name} holds integers that overflow {limits.dtype}. Convert it to "
                     "float, or call numpyro.enable_x64()."

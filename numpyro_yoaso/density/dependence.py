@@ -77,12 +77,12 @@ def _through(equation: JaxprEqn, states: list[State]) -> State:
             is_one_row = equation.params["slice_sizes"][state.axis] == 1
             moved.append(Rows(None, state.lag) if is_one_row else MIXED)
         else:
-            axis = _axis_after(equation, i, state.axis)
+            axis = axis_after(equation, i, state.axis)
             moved.append(MIXED if axis is None else Rows(axis, state.lag))
     return _join(moved)
 
 
-def _axis_after(equation: JaxprEqn, operand: int, axis: int) -> int | None:
+def axis_after(equation: JaxprEqn, operand: int, axis: int) -> int | None:
     """Where an operand's axis ends up, if each of its slices stays apart."""
     name, params = equation.primitive.name, equation.params
     old, new = equation.invars[operand].aval.shape, equation.outvars[0].aval.shape  # type: ignore[attr-defined]

@@ -113,7 +113,7 @@ class from_inputs(Messenger):
 
     def _lift_subsampling(self, msg: Message) -> None:
         size, batch = msg["args"]
-        if self.inputs.takes_all_rows and batch is not None and batch < size:
+        if self.inputs.takes_all_rows and batch is not None and batch != size:
             self.inputs.batches[msg["name"]] = Frame(msg["name"], int(size), int(batch), 0)
             msg["args"], msg["value"] = (size, size), jnp.arange(size)
 

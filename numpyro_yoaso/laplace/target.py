@@ -1,21 +1,28 @@
 """The posterior through a map that makes it nearly a standard normal, for steps and for chains."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from numpyro_yoaso.density.gradients import LANES, Gradients
 from numpyro_yoaso.laplace.pullback import HostMap
 from numpyro_yoaso.laplace.shares import Share
+from numpyro_yoaso.laplace.transport import Table
 
 
 class Point(NamedTuple):
     """Positions, a row for each lane, with what the target says of them."""
 
-    position: np.ndarray
-    latents: np.ndarray
-    energy: np.ndarray
-    grad: np.ndarray  # of the log density
+    position: Table
+    latents: Table
+    energy: Table
+    grad: Table  # of the log density
+
+
+class Evaluator(Protocol):
+    """A `Target`, or its twin in JAX."""
+
+    def __call__(self, position: Table, /) -> Point: ...
 
 
 class Target(NamedTuple):
