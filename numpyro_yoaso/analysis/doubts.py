@@ -74,7 +74,7 @@ def doubts_about(
     """By site, the first that applies."""
     where, chains, description = found.survey, found.chains, fitted.traced.description
     shelves = where.shelves if where else []
-    is_covered = where and chains and where.rivals
+    is_covered = chains and len(chains.samplers) > 1
     sites: dict[Doubt, tuple[str, ...]] = {
         Doubt.UNBOUNDED: tuple(name for each in shelves for name in each.unbounded),
         Doubt.MANY_MODES: found.rivals if where and not where.is_complete else (),

@@ -26,7 +26,7 @@ def checksum(array: Any) -> int:
     total = 0
     with np.errstate(over="ignore"):
         for part in parts:
-            total = zlib.crc32(np.ascontiguousarray(np.real(part), np.float32).data, total)
+            total = zlib.crc32(np.ascontiguousarray(np.asarray(part).real, np.float32).data, total)
     return total
 
 

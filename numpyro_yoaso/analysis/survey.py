@@ -78,13 +78,16 @@ def survey(refinement: Refinement, rng_key: jax.Array, deadline: float | None) -
         record = built.record if built else Record.none(packing.size)
         is_complete = not (built and built.is_provisional)
     others = [build(np.asarray(point, float), 1) for point in record.rivals]
-    is_complete &= record.is_settled and all(each and not each.is_provisional for each in others)
-    targets = [
-        Target(gradients, own),
-        *(Target(gradients, HostMap(b.transport)) for b in others if b),
-    ]
-
+    is_complete &= record.is_settled and not any(each and each.is_provisional for each in others)
     rng, rivals = np.random.default_rng([*words_of(rng_key), 4]), set[str]()
+    targets = [Target(gradients, own)]
+    for point, other in zip(record.rivals, others, strict=True):
+        if other and (np.abs(other.mean - point) < 2 * other.sd).all():
+            transport = other.transport
+        else:  # The fit has slid off a slight mode. Chains in its share will learn its shape.
+            noise = rng.standard_normal((LANES, packing.size), gradients.dtype)
+            transport = Transport.diagonal(np.asarray(point), targets[0].latents(noise).std(0))
+        targets.append(Target(gradients, HostMap(transport)))
     if len(targets) > 1:
         noise = rng.standard_normal((8 * LANES, packing.size), gradients.dtype)
         points = [target(noise) for target in targets]

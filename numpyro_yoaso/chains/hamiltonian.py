@@ -13,7 +13,7 @@ from numpyro_yoaso.chains.integrator import Lane, Path, State
 from numpyro_yoaso.chains.metric import Metric
 
 _MOST_STEPS, _MOST_REFINED = 256, 2048  # of a first path, and of any
-_REFINEMENTS = 1, 3, 9, 27, 81
+_REFINEMENTS = 1, 3, 9, 27, 81, 243
 _JITTER = 0.3  # a share of a path's length
 
 
@@ -50,7 +50,9 @@ def transition(start: State, tuning: Tuning, rng: np.random.Generator) -> Lane[T
     length = mean + (2 * jitter - 1) * max(_JITTER * mean, mean - np.pi / 2 * (1 - _JITTER))
     count, steps = math.ceil(length / tuning.step_size), 0
     momentum = rng.standard_normal(len(start.place), start.place.dtype)
-    levels = [(length / (by * count), min(by * count, _MOST_REFINED)) for by in _REFINEMENTS]
+    levels = [
+        (length / (by * count), by * count) for by in _REFINEMENTS if by * count <= _MOST_REFINED
+    ]
     for level, (size, number) in enumerate(levels):  # noqa: B007
         end = yield Path(start, momentum, size, number)
         steps += end.num_steps

@@ -17,7 +17,7 @@ from numpyro_yoaso.density.gradients import A_CALL, LANES
 from numpyro_yoaso.laplace.target import Target
 
 _AIM, _LONGEST_STEP = 0.82, 2.2  # a first path's chance; a step past any path's length
-_MOST_KEPT = 256  # draws of a lane
+_MOST_KEPT, _FEWEST = 256, 8  # draws of a lane
 _VALUES_TO_LEARN = 2**22  # a metric from
 _LONGEST_PATH = 12.0  # quarter turns
 # The nanoseconds that the integrator adds to a gradient.
@@ -118,9 +118,14 @@ class Sampler:
         """Until there are this many transitions in all, and no lane is far behind."""
         cost, has_time, counts = self.cost, meter(0, 0), self.counts
 
+        def is_one_behind() -> bool:
+            # A lane in a very hard place would hold up all, where a new metric may free it.
+            fewest = min(counts)
+            return 3 * LANES * fewest < count and (sum(counts) < 3 * count or fewest < _FEWEST)
+
         def lane(number: int) -> Lane[None]:
             nonlocal has_time
-            while has_time and (sum(counts) < count or 3 * LANES * min(counts) < count):
+            while has_time and (sum(counts) < count or is_one_behind()):
                 done = yield from transition(self.states[number], self.tuning, self.rng)
                 state, steps = done.state, done.statistics.n_steps + len(self.reaches)
                 for entry, reach in self.reaches.items():

@@ -10,6 +10,7 @@ from numpyro_yoaso.laplace.slices import Slice, Slices
 
 _ITERATIONS, _FIRST_ITERATIONS = 60, 40
 _VALLEY, _SMALL_GAIN = 2.0, 0.3  # nats
+_BISECTIONS = 5
 _TOO_LONG = 6.0  # sds, for a difference of gradients
 _LONGEST_STEP = 2.0  # on the unconstrained scale, where it is a factor of 7 for a scale
 
@@ -100,14 +101,31 @@ class Climber(NamedTuple):
         """Whether no valley lies on the straight way to the mode, and that way ends at it."""
         if at.elbo > mode.at.elbo + _VALLEY:  # A narrow peak may stand on a wide mode's slope.
             return False
-        floor, start = min(at.elbo, mode.at.elbo) - _VALLEY, at.hyper
-        shares = (1.0,) if _is_near(at, mode) else (0.25, 0.5, 0.75, 1.0)
+        floor, start, way = min(at.elbo, mode.at.elbo) - _VALLEY, at.hyper, mode.at.hyper - at.hyper
+        shares = (0.5, 1.0) if _is_near(at, mode) else (0.25, 0.5, 0.75, 1.0)
         for share in shares if len(start) else ():
-            at = self.slices.fit(start + share * (mode.at.hyper - start), at)
-            if share < 1 and at.elbo < floor:
+            before, at = at, self.slices.fit(start + share * way, at)
+            if (share < 1 and at.elbo < floor) or self._dips(before, at, floor):
                 return False
         distance = np.abs(self.slices.point(at) - mode.mean)
         return not (distance > 2 * (mode.sd + self.slices.sds(at))).any()
+
+    def _dips(self, left: Slice, right: Slice, floor: float) -> bool:
+        """A narrow valley between two points shows only in their slopes, so it is bisected."""
+        for _ in range(_BISECTIONS):
+            way = right.hyper - left.hyper
+            first, last, gain = (
+                left.hyper_grad @ way,
+                right.hyper_grad @ way,
+                right.elbo - left.elbo,
+            )
+            is_concave = first + _SMALL_GAIN > gain > last - _SMALL_GAIN
+            if is_concave or not (first < _SMALL_GAIN and last > -_SMALL_GAIN):
+                break
+            if (middle := self.slices.fit(left.hyper + way / 2, left)).elbo < floor:
+                return True
+            left, right = (left, middle) if middle.hyper_grad @ way > 0 else (middle, right)
+        return False
 
     def _measured(self, at: Slice, axes: np.ndarray) -> np.ndarray:
         """New axes, from the change in the gradient along the old ones."""
