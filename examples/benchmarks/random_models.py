@@ -116,11 +116,11 @@ def model_of(kind):
     return model
 
 
-def marginals(kind, d, fineness=1):
+def marginals(kind, d):
     """The grid and the masses of `a`, then of `b`. The grid of `a` is finest near 0."""
     reach = np.arcsinh(100 * (abs(d["centre"]) + 8 * d["spread"]))
-    a = np.sinh(np.linspace(-reach, reach, 4000 * fineness)) / 100
-    b = np.linspace(-7, 7, 200 * fineness)
+    a = np.sinh(np.linspace(-reach, reach, 4000)) / 100
+    b = np.linspace(-7, 7, 200)
     given = np, a[:, None, None], b[:, None], d
     rows = (
         np.logaddexp(kind.rows(*given, 0), kind.rows(*given, 1))
@@ -132,23 +132,26 @@ def marginals(kind, d, fineness=1):
     return (a, masses.sum(1)), (b, masses.sum(0))
 
 
-def errors(draws, grid, masses, tails=TAILS):
-    """Of the mean in sds, and of the sd as a factor, with what lies past `tails` moved to them."""
-    ends = np.interp(tails, masses.cumsum(), grid)
+def errors(draws, truth):
+    """Of the mean in sds, and of the sd as a factor, with what lies past `TAILS` moved to them."""
+    grid, masses = truth
+    ends = np.interp(TAILS, masses.cumsum(), grid)
     grid, draws = grid.clip(*ends), draws.clip(*ends)
     sd = np.sqrt(masses @ (grid - masses @ grid) ** 2)
     return abs(draws.mean() - masses @ grid) / sd, max(draws.std() / sd, sd / draws.std())
 
 
 def trials(name, seeds):
-    """For each seed: `ok`, the worse latent's errors, and the same with nothing clipped."""
+    """For each seed: `ok`, and the worse latent's errors in the export and in exact draws."""
     kind = KINDS[name]
     kernel = yo.YOASOVI(model_of(kind))
     for seed in seeds:
-        d, key = kind.numbers(np.random.default_rng(seed)), jax.random.key(seed)
+        d, key = kind.numbers(rng := np.random.default_rng(seed)), jax.random.key(seed)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", yo.ConvergenceWarning)
             data = yo.to_arviz(kernel, kernel.fit(key, d, **QUIET), d, rng_key=key, **QUIET)
-        pairs = [*zip((data.posterior[n].values for n in "ab"), marginals(kind, d), strict=True)]
-        found = (np.max([errors(x, *m, tails) for x, m in pairs], 0) for tails in (TAILS, (0, 1)))
+        truths = marginals(kind, d)
+        ours = [data.posterior[latent].values for latent in "ab"]
+        exact = [rng.choice(grid, ours[0].size, p=masses) for grid, masses in truths]
+        found = (np.max([*map(errors, each, truths)], 0) for each in (ours, exact))
         yield bool(data.attrs["ok"]), *found

@@ -25,6 +25,7 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 SECTIONS = {
     "structured": structured.report,
     "trust": trust.report,
+    "random": trust.on_random_models,
     "tall": scale.tall,
     "self-tuned": self_tuned.report,
     "rates": lambda setting: {"rates": drop_in.rates(setting)},

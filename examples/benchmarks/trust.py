@@ -5,6 +5,7 @@ import numpy as np
 from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_yoaso as yo
+import random_models
 from common import table
 from scoring import RIGHT, WRONG, errors, flat_draws, load, within
 
@@ -69,3 +70,25 @@ def report(setting):
     ]
     rows.append(["**All**", "", *map(int, np.sum([row[2:] for row in rows], 0))])
     return {"trust": table(["Fit", "Chains", "Reports", "ok", "False trust", "False alarm"], rows)}
+
+
+def random_row(setting, name):
+    found = [*random_models.trials(name, range(100, 101 if setting.quick else 150))]
+    counts = [
+        (
+            1,
+            ok,
+            ok and not within(ours, WRONG),
+            not ok and within(ours, RIGHT),
+            not within(exact, WRONG),
+        )
+        for ok, ours, exact in found
+    ]
+    return [name, *map(int, np.sum(counts, 0))]
+
+
+def on_random_models(setting):
+    rows = setting.map(random_row, [*random_models.KINDS][: 2 if setting.quick else None])
+    rows.append(["**All**", *map(int, np.sum([row[1:] for row in rows], 0))])
+    header = ["Kind", "Models", "ok", "False trust", "False alarm", "Exact draws miss"]
+    return {"random": table(header, rows)}

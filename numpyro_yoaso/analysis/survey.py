@@ -21,6 +21,8 @@ from numpyro_yoaso.laplace.starts import Starts, from_priors
 from numpyro_yoaso.laplace.target import Target
 from numpyro_yoaso.laplace.transport import Transport
 
+_ASTRAY = 0.2  # a share of a map's draws
+
 
 class Survey(NamedTuple):
     """`targets` has a part of the posterior for each mode, and `shelves` what lies beyond each.
@@ -79,24 +81,32 @@ def survey(refinement: Refinement, rng_key: jax.Array, deadline: float | None) -
         is_complete = not (built and built.is_provisional)
     others = [build(np.asarray(point, float), 1) for point in record.rivals]
     is_complete &= record.is_settled and not any(each and each.is_provisional for each in others)
-    rng, rivals = np.random.default_rng([*words_of(rng_key), 4]), set[str]()
-    targets = [Target(gradients, own)]
-    for point, other in zip(record.rivals, others, strict=True):
-        if other and (np.abs(other.mean - point) < 2 * other.sd).all():
-            transport = other.transport
-        else:  # The fit has slid off a slight mode. Chains in its share will learn its shape.
-            noise = rng.standard_normal((LANES, packing.size), gradients.dtype)
-            transport = Transport.diagonal(np.asarray(point), targets[0].latents(noise).std(0))
-        targets.append(Target(gradients, HostMap(transport)))
-    if len(targets) > 1:
-        noise = rng.standard_normal((8 * LANES, packing.size), gradients.dtype)
-        points = [target(noise) for target in targets]
-        means, sds = (np.array([f(p.latents, 0) for p in points], float) for f in (np.mean, np.std))
-        heights = np.array([-np.nanmedian(p.energy) for p in points])
-        shares = shares_of(means, sds, np.nan_to_num(heights - heights.max(), nan=-9).clip(-9))
-        targets = [target._replace(share=s) for target, s in zip(targets, shares, strict=True)]
-        apart = packing.split((np.abs(means - means[0]) > sds + sds[0]).any(0))
-        rivals = {name for name, entries in apart.items() if entries.any()}
+    rng, targets = np.random.default_rng([*words_of(rng_key), 4]), [Target(gradients, own)]
+    is_apart = np.zeros(packing.size, bool)
+    if others:
+        maps = [other and HostMap(other.transport) for other in others]
+        targets, is_apart = _shared_out(targets[0], maps, np.asarray(record.rivals), rng)
     shelves = [find_shelves(target, packing, rng) for target in targets]
-    names = tuple(name for name in packing.shapes if name in rivals)
+    names = tuple(name for name, entries in packing.split(is_apart).items() if entries.any())
     return Survey(targets, shelves, record, names, is_complete)
+
+
+def _shared_out(
+    best: Target, maps: list[HostMap | None], peaks: np.ndarray, rng: np.random.Generator
+) -> tuple[list[Target], np.ndarray]:
+    """A target for each mode, from the rivals' maps and peaks, and where the modes differ."""
+    noise = rng.standard_normal((8 * LANES, peaks.shape[1]), best.gradients.dtype)
+    low, centre, high = np.quantile(best.latents(noise), [0.16, 0.5, 0.84], 0)
+    targets, sd = [best], (high - low) / 2
+    for own, peak in zip(maps, peaks, strict=True):
+        way, target = (peak - centre) / sd**2, best._replace(map=own)
+        # The map of a slight mode may have slid off it, or spread over the best one too.
+        if not own or np.mean((target.latents(noise) - (peak + centre) / 2) @ way < 0) > _ASTRAY:
+            target = best._replace(map=HostMap(Transport.diagonal(peak, sd)))
+        targets.append(target)
+    points = [target(noise) for target in targets]
+    low, means, high = np.quantile([p.latents for p in points], [0.16, 0.5, 0.84], 1).astype(float)
+    heights, sds = np.array([-np.nanmedian(p.energy) for p in points]), (high - low) / 2
+    shares = shares_of(means, sds, np.nan_to_num(heights - heights.max(), nan=-9).clip(-9))
+    targets = [target._replace(share=s) for target, s in zip(targets, shares, strict=True)]
+    return targets, (np.abs(means - means[0]) > sds + sds[0]).any(0)

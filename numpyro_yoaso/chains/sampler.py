@@ -19,6 +19,7 @@ from numpyro_yoaso.laplace.target import Target
 _AIM, _LONGEST_STEP = 0.82, 2.2  # a first path's chance; a step past any path's length
 _MOST_KEPT, _FEWEST = 256, 8  # draws of a lane
 _VALUES_TO_LEARN = 2**22  # a metric from
+_TIME_TO_START = 3e7  # nanoseconds, going by the trace
 _LONGEST_PATH = 12.0  # quarter turns
 # The nanoseconds that the integrator adds to a gradient.
 _A_STEP, _A_COMPILED_STEP, _AN_ENTRY = 8000, 4000, 6
@@ -67,14 +68,22 @@ class Sampler:
     def start(
         cls, target: Target, reaches: dict[int, float], rng: np.random.Generator
     ) -> "Sampler | None":
-        """At draws of the map that have a density. None if hardly any do."""
+        """At draws of the map that have a density. None if hardly any do.
+
+        Half are those of most weight, so that a narrow peak within the map cannot go unnoticed.
+        """
         size, dtype, states = target.gradients.size, target.gradients.dtype, []
-        metric = Metric.unit(size, dtype)
-        for _ in range(8):
+        metric, wanted = (
+            Metric.unit(size, dtype),
+            np.clip(_TIME_TO_START / target.cost, LANES, 1024),
+        )
+        for _ in range(int(wanted) // LANES + 8):
             found = states_at(target, metric, rng.standard_normal((LANES, size), dtype))
             states += [each for each in found if np.isfinite(each.potential + each.force.sum())]
-            if len(states) >= LANES:
+            if len(states) >= wanted:
                 break
+        heaviest = sorted(states[LANES // 2 :], key=lambda s: s.potential - s.place @ s.place / 2)
+        states[LANES // 2 :] = heaviest
         tuning = Tuning(min(2 * size**-0.25, 1))
         return (
             cls(target, metric, tuning, (states * LANES)[:LANES], rng, reaches) if states else None

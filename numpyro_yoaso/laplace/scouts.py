@@ -11,6 +11,7 @@ import numpy as np
 
 from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.modes import Climber, Mode
+from numpyro_yoaso.laplace.search import CLEAR_GAP
 from numpyro_yoaso.laplace.starts import Starts
 
 _ITERATIONS, _HISTORY = 100, 8
@@ -175,8 +176,11 @@ class Scouts:
         floor = height - slack
         is_new, idle = False, 0
         for lane in np.argsort(-heights):
-            if (known := self._known(ends[lane, None], best.sd)[0]) >= 0:
-                if (number := self._ends[known][1]) >= 0:
+            known = self._known(ends[lane, None], best.sd)[0]
+            # A lesser mode may be so wide that it covers a higher peak.
+            is_lesser = (number := self._ends[known][1]) not in (-1, self._number(best))
+            if known >= 0 and not (is_lesser and heights[lane] > height + CLEAR_GAP):
+                if number >= 0:
                     self.hits[number] += 1
             elif heights[lane] > floor + slack * (not is_settled[lane]) and idle < _IDLE_CLIMBS:
                 before, mode = len(self.modes), self.climber.beside(best, ends[lane], self.modes)

@@ -13,6 +13,7 @@ from pytest import approx
 from scipy import special, stats
 
 import numpyro_yoaso as yo
+from examples.benchmarks import random_models
 from tests.analysis.cases import KEY, draws, fit_by_hand
 
 QUIET = {"progress_bar": False}
@@ -158,3 +159,21 @@ def test_a_models_own_noise_is_not_frozen():
     report = yo.diagnose(*fitted(model), **QUIET)
     assert not report.ok
     assert "noise of its own" in report.finding
+
+
+# Past the first seed: a narrow valley, a slight mode, a hidden best one, a spike and a bump.
+HARD_SEEDS = {
+    "A product": [12, 19],
+    "A change point": [12],
+    "A frequency": [5],
+    "A switched effect": [40],
+    "A prior in conflict": [28],
+}
+
+
+@pytest.mark.parametrize("kind", random_models.KINDS)
+def test_random_models_are_right_whenever_they_are_ok(kind):
+    found = [*random_models.trials(kind, [1, 2, *HARD_SEEDS.get(kind, [])])]
+    assert sum(ok for ok, *_ in found) >= len(found) - 1
+    for ok, (mean, sd), _ in found:
+        assert not ok or (mean < 0.35 and sd < 1.35)

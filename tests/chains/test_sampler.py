@@ -54,7 +54,7 @@ def test_a_large_site_may_miss_by_chance_but_every_entry_counts():
 
 
 class Density(SimpleNamespace):
-    dtype, cost = np.dtype(float), 0
+    dtype, cost = np.dtype(float), 1e9
 
     def __call__(self, x):
         return self.function(x)
