@@ -73,7 +73,7 @@ def report(setting):
 
 
 def random_row(setting, name):
-    found = [*random_models.trials(name, range(100, 101 if setting.quick else 150))]
+    found = [*random_models.trials(name, range(200, 201 if setting.quick else 250))]
     counts = [
         (
             1,

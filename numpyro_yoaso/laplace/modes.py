@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_yoaso.density.gradients import LANES
 from numpyro_yoaso.laplace.coordinates import tame
 from numpyro_yoaso.laplace.slices import Slice, Slices
 
@@ -50,7 +51,11 @@ class Climber(NamedTuple):
         """The same, from a point whose curvature may be like that of `mode`."""
         coordinates, count = self.slices.coordinates, len(mode.at.hyper)
         hyper, scales = np.split(point[coordinates.given], [count])
-        sides = tuple(side._replace(mean=coordinates.totals(point)) for side in mode.at.sides)
+        # A small Gaussian starts narrow, or it would slide off a peak that is narrower than this.
+        mean, by = coordinates.totals(point), 5 if len(coordinates.rest) <= LANES else 1
+        sides = tuple(
+            s._replace(mean=mean, precision=s.precision.narrowed(by)) for s in mode.at.sides
+        )
         start = mode.at._replace(sides=sides, scale_mean=scales)
         return self._from(self.slices.fit(hyper, start, _FIRST_ITERATIONS), known)
 

@@ -16,13 +16,15 @@ from numpyro_yoaso.laplace.starts import Starts
 
 _ITERATIONS, _HISTORY = 100, 8
 _AN_ITERATION, _A_ROUND = 5e5, 3e8  # nanoseconds: on the host; for all the lanes, at the most
+_SCREENING = 1e7  # nanoseconds
 _SETTLED = 0.02  # nats
 _SMALL_SITE = 4
 _HOME = 3.0  # sds from a known mode
 # How far below the best mode a scout may end and still lead to mass: nats, and more for each latent
 # that is moved, whose spread may be quite another there.
 _SLACK = 14.0, 0.1
-_IDLE_CLIMBS = 2  # that find nothing, after which the lower scouts of a round get none
+# After so many climbs that find nothing, and nanoseconds, the lower scouts of a round get none.
+_IDLE_CLIMBS, _FEW_CLIMBS = 2, 3e7
 
 Objective = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -128,6 +130,27 @@ class Scouts:
             points[is_lost] = (points[is_lost] + best.mean) / 2
         return points
 
+    def _overlooked(self, best: Mode, spread: np.ndarray, count: int) -> np.ndarray:
+        """Of many moves of the small sites, a few whose density the known modes do not explain.
+
+        They reach from a few sds to the priors' `spread`.
+        """
+        gradients, is_free = self.climber.slices.coordinates.gradients, ~self._is_moved
+        tries = int(min(_SCREENING / gradients.cost, 1024)) * bool(is_free.any())
+        sizes = 3 * np.fmax(spread / best.sd, 4) ** np.sqrt(self._rng.random((tries, 1))) / 2
+        # A few entries at a time.
+        moves = self._rng.random((tries, len(is_free))) < 2 / max(is_free.sum(), 1)
+        noise = self._rng.normal(size=moves.shape) * sizes * moves * is_free
+        heights = gradients(points := np.vstack([best.mean, best.mean + best.sd * noise]))[0]
+        is_left = (heights > heights[0] - _SLACK[0]) & (self._known(points) < 0)
+        is_left |= heights > heights[0] + CLEAR_GAP
+        distances = [np.square((points - m.mean) / m.sd)[:, is_free].sum(1) for m in self.modes]
+        surprise, chosen = heights + np.minimum(np.min(distances, 0) / 2, _SLACK[0]), []
+        while is_left.any() and len(chosen) < count:
+            chosen.append(points[np.argmax(np.where(is_left, surprise, -np.inf))])
+            is_left &= (np.abs(points - chosen[-1]) > _HOME * best.sd).any(1)
+        return np.reshape(chosen, (-1, len(is_free)))
+
     def _known(self, points: np.ndarray, sd: np.ndarray | None = None) -> np.ndarray:
         """The place in `_ends` that each point is near, or -1. Without `sd`, only a mode's."""
         found = np.full(len(points), -1)
@@ -170,11 +193,13 @@ class Scouts:
             self._ends.append((peak, self._number(best)))
         affordable = _A_ROUND / (_ITERATIONS / 2 * len(moves) * gradients.cost)
         points = self._points(best, 2 ** int(np.log2(np.clip(affordable, 4, LANES))))
+        overlooked = self._overlooked(best, points.std(0), len(points) // 4)
+        points[1::4][: len(overlooked)] = overlooked
         self.count += len(points)
         ends, heights, is_settled = climbed(points, lambda x: self._known(x) >= 0)
         slack = _SLACK[0] + _SLACK[1] * np.count_nonzero(move)
         floor = height - slack
-        is_new, idle = False, 0
+        is_new, idle, before_climbs = False, 0, gradients.count
         for lane in np.argsort(-heights):
             known = self._known(ends[lane, None], best.sd)[0]
             # A lesser mode may be so wide that it covers a higher peak.
@@ -182,7 +207,10 @@ class Scouts:
             if known >= 0 and not (is_lesser and heights[lane] > height + CLEAR_GAP):
                 if number >= 0:
                     self.hits[number] += 1
-            elif heights[lane] > floor + slack * (not is_settled[lane]) and idle < _IDLE_CLIMBS:
+            elif heights[lane] > floor + slack * (not is_settled[lane]) and (
+                idle < _IDLE_CLIMBS
+                or (gradients.count - before_climbs) * gradients.cost < _FEW_CLIMBS
+            ):
                 before, mode = len(self.modes), self.climber.beside(best, ends[lane], self.modes)
                 self._ends.append((ends[lane], self._tell(mode)))
                 is_new, idle = (
@@ -190,7 +218,8 @@ class Scouts:
                     idle + (len(self.modes) == before),
                 )
                 if mode and mode.log_mass > best.log_mass:
-                    floor = max(floor, heights[lane] - slack)
+                    height = max(height, heights[lane])
+                    floor = height - slack
             elif is_settled[lane]:
                 # Among many latents, a scout may as well have stalled.
                 is_new |= not move.any() or heights[lane] > floor - slack
