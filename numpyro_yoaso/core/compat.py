@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import prng_key
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, get_opaque_trace_state
 from jax.typing import ArrayLike
@@ -27,9 +29,6 @@ with jax.ensure_compile_time_eval():
     _TOP_LEVEL = get_opaque_trace_state()
 
 
-_HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
-
-
 def quick_jit(fn: Callable, optimizes: bool, is_one_kernel: bool = False) -> jax.stages.Wrapped:
     """`jax.jit` for a function that is never called under another `jit`.
 
@@ -37,21 +36,33 @@ def quick_jit(fn: Callable, optimizes: bool, is_one_kernel: bool = False) -> jax
     a loop spends no time between its operations, but a library call in it ends the process.
     """
     options: dict[str, Any] = {} if optimizes else {"xla_backend_optimization_level": 0}
-    if _HAS_OLD_EMITTERS:
+    if jax.__version_info__ < (0, 11):
         # The older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer
         # them. Its library fusions are slower than they are, for all but matrix products.
         options["xla_cpu_use_fusion_emitters"] = False
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-        if is_one_kernel and jax.default_backend() == "cpu":
-            options["xla_cpu_experimental_ynn_fusion_type"] = ""
-            fn = functools.wraps(fn)(functools.partial(_in_one_kernel, fn))
+    if is_one_kernel and jax.default_backend() == "cpu":
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        fn = functools.wraps(fn)(functools.partial(_in_one_kernel, fn))
     return jax.jit(fn, compiler_options=options)
 
 
 def _in_one_kernel(fn: Callable, *args: Any) -> Any:
-    (first, *rest), structure = jax.tree.flatten(jax.jit(fn)(*args))
-    first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-    return jax.tree.unflatten(structure, [first, *rest])
+    leaves, structure = jax.tree.flatten(args)
+
+    def kernel(*given: jax.Array) -> tuple[Any, jax.Array]:
+        rest = iter(given)
+        own = [next(rest) if leaf.size else jnp.zeros_like(leaf) for leaf in leaves]
+        # jaxlib 0.10 ends the process if a kernel has an input that it does not read.
+        numbers = (
+            jax.random.key_data(a) if jnp.issubdtype(a.dtype, prng_key) else a for a in given
+        )
+        firsts = jnp.stack([a.ravel()[0] != 0 for a in numbers])
+        return fn(*jax.tree.unflatten(structure, own)), firsts
+
+    outputs, firsts = jax.jit(kernel)(*(leaf for leaf in leaves if leaf.size))
+    tagged = set_xla_metadata(firsts, xla_cpu_small_call="true", inlineable="false")
+    return jax.lax.optimization_barrier((outputs, tagged))[0]
 
 
 def is_transforming() -> bool:

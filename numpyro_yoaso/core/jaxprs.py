@@ -33,9 +33,11 @@ stage stop_gradient sub tan tanh tanpi xla_metadata_value xor zeta
 """.split()  # noqa: SIM905
 # XLA's own code does these, and calls no library.
 _PLAIN = """
-broadcast_in_dim concatenate cond cumsum dot_general dynamic_slice dynamic_update_slice empty gather
-iota pad random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
-reshape rev scan scatter scatter-add slice split squeeze stack transpose unstack while
+argmax argmin broadcast_in_dim concatenate cond cumsum dot_general dynamic_slice
+dynamic_update_slice empty gather iota optimization_barrier pad random_bits random_fold_in
+random_split random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod
+reduce_sum reshape rev scan scatter scatter-add slice split squeeze stack tile transpose unstack
+while
 """.split()  # noqa: SIM905
 
 # In nanoseconds on a CPU: to start an operation, and for a value where that is notable.
@@ -112,18 +114,18 @@ def size_of(atom: Var | Literal) -> int:
     return math.prod(getattr(atom.aval, "shape", ()))
 
 
-def cost_of(jaxpr: Jaxpr, lanes: int) -> float:
+def cost_of(jaxpr: Jaxpr, lanes: int, a_flop: float = 0.02) -> float:
     """About how many nanoseconds each of these many lanes takes. No clock enters, so it repeats."""
     cost = 0.0
     for equation in jaxpr.eqns:
         name, size = equation.primitive.name, max(map(size_of, equation.outvars), default=0)
         if inner := [*jaxprs_in_params(equation.params)]:
             repeats = equation.params.get("length", _UNKNOWN_REPEATS if name == "while" else 1)
-            cost += repeats * sum(cost_of(each, lanes) for each in inner)
+            cost += repeats * sum(cost_of(each, lanes, a_flop) for each in inner)
         elif name in ("dot_general", "cholesky", "triangular_solve"):
             first, second = size_of(equation.invars[0]), size_of(equation.invars[-1])
             flops = math.sqrt(size * first * second)
-            cost += size + flops * (0.02 if name == "dot_general" else 0.1)
+            cost += size + flops * (a_flop if name == "dot_general" else 0.1)
         else:
             cost += _COSTS.get(name, 0.06) * size + _A_STEP / lanes
     return cost
@@ -132,9 +134,11 @@ def cost_of(jaxpr: Jaxpr, lanes: int) -> float:
 def is_a_plain_loop(jaxpr: Jaxpr) -> bool:
     """Whether a program is best run as one kernel, as it mostly starts small operations."""
     names = {equation.primitive.name for equation in equations_in(jaxpr)}
-    if not (names & {"scan", "while"} and names <= {*_CALLS, *ELEMENTWISE, *_PLAIN}):
+    is_split = any(v.aval.sharding.mesh.size > 1 for v in jaxpr.invars)  # type: ignore[attr-defined]
+    if is_split or not (names & {"scan", "while"} and names <= {*_CALLS, *ELEMENTWISE, *_PLAIN}):
         return False
-    return cost_of(jaxpr, 1) > 2 * cost_of(jaxpr, sys.maxsize)
+    # There, a matrix product is a plain loop too.
+    return cost_of(jaxpr, 1, 0.2) > 1.5 * cost_of(jaxpr, sys.maxsize, 0.2)
 
 
 def has_own_derivatives(jaxpr: Jaxpr) -> bool:

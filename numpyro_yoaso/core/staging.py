@@ -208,6 +208,18 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
+class _Jitted:
+    """A function under `jit`: as usual, or as one kernel where its trace calls for that."""
+
+    def __init__(self, fn: Callable, optimizes: bool) -> None:
+        self._usual, self._is_plain = quick_jit(fn, optimizes), functools.cache(is_a_plain_loop)
+        self._as_one = quick_jit(fn, optimizes, is_one_kernel=True)
+
+    def choose(self, args: Sequence[Any], may_loop: bool) -> jax.stages.Wrapped:
+        is_plain = may_loop and self._is_plain(opened(self._usual.trace(*args).jaxpr)[0])
+        return self._as_one if is_plain else self._usual
+
+
 class Compiler:
     """`jit` with a cache that is freed along with its owner, such as a kernel.
 
@@ -218,7 +230,7 @@ class Compiler:
     _by_owner: ClassVar[weakref.WeakKeyDictionary] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
-        self._compiled: dict[tuple[Callable, bool], Callable] = {}
+        self._compiled: dict[tuple[Callable, bool], _Jitted] = {}
         self._ahead: dict[Hashable, Future[Callable]] = {}
         self.memo: dict[Hashable, Any] = {}
 
@@ -226,16 +238,19 @@ class Compiler:
     def of(cls, owner: object) -> "Compiler":
         return cls._by_owner.setdefault(owner, cls())
 
-    def __call__(self, fn: Callable, *args: Any, work: float = math.inf) -> Any:
+    def __call__(
+        self, fn: Callable, *args: Any, work: float = math.inf, may_loop: bool = False
+    ) -> Any:
         """`fn(*args)`, compiled. All that `fn` reads must be among `args`.
 
-        `work` is about how many values all the calls together will touch.
+        `work` is about how many values all the calls together will touch. If `fn` `may_loop`
+        over many small operations, it is looked at for that.
         """
         if is_transforming():
             return fn(*args)
         if (key := (fn, work > _WORTH_OPTIMIZING)) not in self._compiled:
-            self._compiled[key] = quick_jit(functools.wraps(fn)(lambda *args: fn(*args)), key[1])
-        return self._compiled[key](*args)
+            self._compiled[key] = _Jitted(functools.wraps(fn)(lambda *args: fn(*args)), key[1])
+        return self._compiled[key].choose(args, may_loop)(*args)
 
     def ahead(self, fn: Callable, given: Any, *examples: Any, work: float = math.inf) -> Callable:
         """`fn` of `given` and of arguments like `examples`. It compiles in the background.
@@ -251,10 +266,8 @@ class Compiler:
                 lambda own, *args: fn(jax.tree.unflatten(structure, own), *args)
             )
             with full_precision():
-                traced = quick_jit(flat, optimizes).trace(leaves, *examples)
-                if optimizes and is_a_plain_loop(opened(traced.jaxpr)[0]):
-                    traced = quick_jit(flat, optimizes, True).trace(leaves, *examples)
-                lowered = traced.lower()
+                given = leaves, *examples
+                lowered = _Jitted(flat, optimizes).choose(given, optimizes).lower(*given)
             self._ahead[key] = _COMPILING.submit(lowered.compile)
         compiled = self._ahead[key]
         return lambda *args: compiled.result()(leaves, *args)

@@ -16,7 +16,7 @@ _FAR, _WEAK = 7.0, 0.35  # sds; a share of a normal density's pull there
 _RADII = 4.0 * 2.0 ** np.arange(19)
 _NEAR = np.arange(-2.0, 3.0)
 _NOTHING = -45.0  # nats below the peak
-_DEEP = -4.5  # nats below the peak, past which a path seldom gets
+_DEEP = -6.0  # nats below the peak, past which a path seldom gets
 # A shelf down there matters if it has this share of the mass, and of the variance.
 _LEAST_MASS, _LEAST_VARIANCE = 2e-4, 0.25
 MOST_ENTRIES = 64

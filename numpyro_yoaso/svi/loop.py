@@ -124,7 +124,7 @@ class Loop:
     def advance_to(self, num_steps: int, patience: int | None = None) -> bool:
         """Step until `num_steps` are recorded. False if `patience` straight rejections end it."""
         remaining = num_steps - self.progress.num_steps
-        chunk = self.chunk or functools.partial(self.call, take_steps)
+        chunk = self.chunk or functools.partial(self.call, take_steps, may_loop=True)
         while remaining > 0:
             self.announce("steps")
             length = min(self._length, remaining)
