@@ -16,7 +16,8 @@ _FAR, _WEAK = 7.0, 0.35  # sds; a share of a normal density's pull there
 _RADII = 4.0 * 2.0 ** np.arange(19)
 _NEAR = np.arange(-2.0, 3.0)
 _NOTHING = -45.0  # nats below the peak
-_DEEP = -6.0  # nats below the peak, past which a path seldom gets
+# Nats below the peak past which a path seldom gets. Along a hyperparameter, the map hinders it too.
+_DEEP, _DEEP_HYPER = -6.0, -4.5
 # A shelf down there matters if it has this share of the mass, and of the variance.
 _LEAST_MASS, _LEAST_VARIANCE = 2e-4, 0.25
 MOST_ENTRIES = 64
@@ -89,7 +90,10 @@ def _reaches(target: Target, base: np.ndarray, lines: np.ndarray) -> np.ndarray:
     beyond = np.cumsum(masses[:, ::-1], 1)[:, ::-1]
     # Of what lies so far out that no export would show it, the variance does not count.
     is_seen = beyond > _LEAST_MASS
-    variances, is_deep = masses * squares * is_seen, masses < _RADII * np.exp(_DEEP)
+    assert target.map
+    is_hyper = np.isin(entries, target.map.transport.order[: target.map.transport.sizes[0]])
+    depths = np.where(is_hyper, _DEEP_HYPER, _DEEP)[:, None]
+    variances, is_deep = masses * squares * is_seen, masses < _RADII * np.exp(depths)
     matters = np.sum(variances * is_deep, 1) > _LEAST_VARIANCE * (1 + variances.sum(1))
     reaches = np.where(matters, 2 * _RADII[is_seen.sum(1) - 1], 0)
     return np.where(masses[:, -1] > 0.9 * masses[:, -2], np.inf, reaches)
