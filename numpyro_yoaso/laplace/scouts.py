@@ -145,7 +145,8 @@ class Scouts:
         is_left = (heights > heights[0] - _SLACK[0]) & (self._known(points) < 0)
         is_left |= heights > heights[0] + CLEAR_GAP
         distances = [np.square((points - m.mean) / m.sd)[:, is_free].sum(1) for m in self.modes]
-        surprise, chosen = heights + np.minimum(np.min(distances, 0) / 2, _SLACK[0]), []
+        surprise = heights + np.minimum(np.min(distances, 0) / 2, _SLACK[0])
+        chosen: list[np.ndarray] = []
         while is_left.any() and len(chosen) < count:
             chosen.append(points[np.argmax(np.where(is_left, surprise, -np.inf))])
             is_left &= (np.abs(points - chosen[-1]) > _HOME * best.sd).any(1)
