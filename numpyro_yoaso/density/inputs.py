@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from numpy.typing import DTypeLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.infer.util import helpful_support_errors
@@ -85,6 +86,9 @@ class from_inputs(Messenger):
             self._lift_subsampling(msg)
         elif is_latent(msg) and not is_stacked(msg):
             msg["infer"] = {**msg["infer"], INPUT: msg["name"]}
+            if self.steps and msg["kwargs"]["rng_key"] is None:
+                # A `condition` around the scan may yet observe it, and draw any later steps.
+                msg["kwargs"]["rng_key"] = numpyro.prng_key()
             msg["value"] = self._latent(msg)
 
     def postprocess_message(self, msg: Message) -> None:

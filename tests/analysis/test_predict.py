@@ -181,3 +181,18 @@ def test_censored_rows_count_in_the_log_likelihood(style):
     assert_allclose(
         draws(data, "time", "log_likelihood"), args[1] * mu - np.exp(mu) * args[0], atol=1e-4
     )
+
+
+def test_a_scan_that_runs_past_its_conditioned_data_forecasts():
+    def model(y, future=0):
+        slope = sample("slope", dist.Normal())
+
+        def step(last, _):
+            return (sample("y", dist.Normal(slope * last, 0.5)),) * 2
+
+        with numpyro.handlers.condition(data={"y": jnp.asarray(y)}):
+            numpyro.deterministic("last", scan(step, 0.0, None, length=len(y) + future)[0])
+
+    data = export(model, Y)
+    last = draws(yo.predict(model, data, Y, future=1), "last", "predictions")
+    assert_standard((last - draws(data, "slope") * Y[-1]) / 0.5)
