@@ -65,6 +65,16 @@ def _in_one_kernel(fn: Callable, *args: Any) -> Any:
     return jax.lax.optimization_barrier((outputs, tagged))[0]
 
 
+def computed_once(value: jax.Array) -> jax.Array:
+    """`value`, kept out of the loops that read it many times.
+
+    XLA drops a barrier before it fuses loops, but it does not repeat a division.
+    """
+    if not (value.ndim and jnp.issubdtype(value.dtype, jnp.floating)):
+        return value
+    return value / jax.lax.stop_gradient(jnp.where(jnp.isnan(value), value, 1))
+
+
 def is_transforming() -> bool:
     """Whether this call is inside `jit`, `vmap` or `grad`."""
     return get_opaque_trace_state() != _TOP_LEVEL

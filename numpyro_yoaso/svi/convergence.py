@@ -9,6 +9,7 @@ import numpy as np
 
 from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.core.results import Failure
+from numpyro_yoaso.svi.levels import gain_in_levels
 from numpyro_yoaso.svi.loop import Loop, NoProgress
 from numpyro_yoaso.svi.preconditioner import MAX_SCALE, Array, Factor
 from numpyro_yoaso.svi.state import State
@@ -20,6 +21,7 @@ _CORRECTIONS = 8
 _LEVEL_GAIN = 1.0  # nats, however many latents there are
 _MOST_IMPOSSIBLE = 0.05
 _LONG_RUN = 10_000
+_IDLE, _FIRST_IDLE = 30, 3000  # tolerances; steps
 
 
 class Outcome(NamedTuple):
@@ -155,11 +157,21 @@ def _jump(state: State, x: jax.Array) -> State:
     return state._replace(optim_state=tuner, anchor=x, average=x)
 
 
+def _levelled(estimator: Estimator, x: Array) -> tuple[float, Array]:
+    """Moves the loop by whole sites, if that gains: the gain, and where it then is."""
+    gain, better = gain_in_levels(estimator, x)
+    if not gain > 0:
+        return 0.0, x
+    estimator.loop.place(estimator.loop.call(_jump, estimator.loop.state, better, work=0))
+    return gain, better
+
+
 def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome:
     loop, geometry = estimator.loop, estimator.fixed.preconditioner.geometry
     max_steps, tolerance, patience, *_ = goal
     x: Array = np.asarray(loop.state.average)
-    drift = _Drift()
+    drift, gains, is_sharp, level_gain = _Drift(), [0.0], False, np.inf
+    has_levels = estimator.fixed.preconditioner.has_diagonal_part and geometry.locations
     drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
         try:
@@ -181,18 +193,26 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         # The error of an average of so few noisy steps would fail the test.
         is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim and taken < _LONG_RUN
         is_drifting = drift.goes_on(loop.state)
-        if estimator.fixed.preconditioner.has_diagonal_part and geometry.locations:
-            gain, better = estimator.gain_in_levels(x)
-            if gain > _LEVEL_GAIN:
-                loop.place(loop.call(_jump, loop.state, x := better))
-            if gain > max(_LEVEL_GAIN, aim):
-                estimate = gain
+        if geometry.weights:
+            gains.append(estimator.difference(earlier, x, estimator.draws_for_a_test(taken)))
+            # The tolerance of a network's fit is far below what its weights overfit.
+            is_idle = max(gains[-2:]) < _IDLE * tolerance and gains[-1] < max(gains[-2], tolerance)
+            if is_idle and taken >= _FIRST_IDLE and not is_drifting:
+                return _idle(gains[-1] / geometry.num_weights, taken)
+            if gains[-1] > tolerance and not is_last:  # Its gradient alone can look settled.
+                continue
+        if has_levels and level_gain > aim:
+            level_gain, x = _levelled(estimator, x)
+            if level_gain > max(_LEVEL_GAIN, aim):
+                estimate = level_gain
                 continue
         if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
             continue
         loop.announce("testing convergence")
-        num_draws = estimator.draws_for_a_test(taken)
+        if not is_sharp:
+            num_draws = estimator.draws_for_a_test(taken)
         gap = estimator.gap(x, tuner.factor, num_draws)
+        is_sharp = gap.error < aim / 10 and not estimator.fixed.sweep.plates
         if loop.step.average and patience is None:
             x, gap = _correct(estimator, x, tuner.factor, gap, aim, tolerance, num_draws)
             loop.place(loop.state._replace(average=jax.device_put(x)))
@@ -205,12 +225,24 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
             )
             estimate, is_close = max(estimate, gain), not gain > max(aim, tolerance / 4)
             if not is_close and not is_last:
-                loop.place(loop.call(_jump, loop.state, better))
+                loop.place(loop.call(_jump, loop.state, x := better, work=0))
+        if has_levels and (is_close or is_last):
+            level_gain, x = _levelled(estimator, x)
+            is_close &= not level_gain > max(_LEVEL_GAIN, aim)
         if is_close and not is_drifting:
             return impossible_draws(loop) or CONVERGED._replace(gap=estimate)
         if not is_patient:
             return out_of_patience(estimate)
     return impossible_draws(loop) or out_of_steps(max_steps, estimate, tolerance)
+
+
+def _idle(gain: float, steps: int) -> Outcome:
+    status = (
+        f"stopped: further steps buy next to nothing. The last third of {steps:,} gained "
+        f"{max(gain, 0):.2g} nats for each of the network's weights, which are at no exact "
+        "optimum. To go on, pass init_state=result.state and a smaller tolerance."
+    )
+    return Outcome(False, status, None)
 
 
 def out_of_patience(gap: float) -> Outcome:

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     displacement: Array
     true_gradient: Array  # at the start, if known: corrects the error of the fixed draws
     is_corrected: jax.Array | np.bool_
+    is_measuring: jax.Array | np.bool_  # and not searching, which needs one smooth function
 
 
 class Estimate(NamedTuple):
@@ -66,7 +67,7 @@ def _mean_over_draws(
     draw_at: Staged, x: jax.Array, request: Request, mutable: MutableState
 ) -> Evaluation:
     """The mean over mirrored draws, leaving out those that are not finite when only measuring."""
-    is_measuring = request.max_evaluations == 1
+    is_measuring = request.is_measuring
 
     def add(i: jax.Array, carry: tuple[Evaluation, jax.Array]) -> tuple[Evaluation, jax.Array]:
         mean, count = carry

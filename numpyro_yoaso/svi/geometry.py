@@ -11,6 +11,7 @@ from numpyro_yoaso.core.layout import Layout
 
 _MIN_PROBABILITY = 1e-6
 _MAX_LOGIT_STEP = 2.0
+_WEIGHT_UNIT, _LEAST_WEIGHT_UNIT = 0.5, 0.03  # a share of the size of its layer's weights
 _LOG_SCALE_UNIT = 0.5**0.5  # the Fisher information of a log scale is 2
 
 
@@ -25,12 +26,14 @@ class FullRank:
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """The `param` site of a mean-field Gaussian's standard deviations."""
+    """The `param` site of a mean-field Gaussian's standard deviations, and that of its means."""
 
     name: str
+    loc: str
     transform: Transform = dataclasses.field(compare=False)
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """Turns a displacement `u`, in which the loss has about unit curvature, into parameters.
@@ -48,6 +51,7 @@ class Geometry:
     locations: tuple[str, ...]  # an autoguide's
     free: tuple[str, ...]  # sites without a constraint
     positive: tuple[str, ...]
+    weights: tuple[str, ...]  # a network's
     is_subsampled: bool
 
     @property
@@ -66,6 +70,25 @@ class Geometry:
     def num_marginal_parameters(self) -> int:
         """How many parameters are not correlations."""
         return self.layout.size - sum(size * (size - 1) // 2 for size in self.full_rank_sizes)
+
+    @property
+    def num_weights(self) -> int:
+        return int(self.layout.entries(self.weights).sum())
+
+    def longest_units(self, x: jax.Array, limits_weights: bool) -> jax.Array:
+        """A bound on the learned standard deviations, where the loss can look flatter than it is.
+
+        Near 0 a positive parameter looks flat, right up to the wall that one long step hits. So
+        does a weight into a saturated unit, which longer steps would only saturate further.
+        """
+        longest = jnp.where(self.layout.mask(self.positive), jnp.maximum(x, 1), jnp.inf)
+        if not (self.weights and limits_weights):
+            return longest
+        sizes = jax.tree.map(
+            lambda leaf: jnp.full_like(leaf, jnp.sqrt(jnp.mean(leaf**2))), self.layout.unflatten(x)
+        )
+        own = jnp.maximum(_WEIGHT_UNIT * self.layout.flatten(sizes), _LEAST_WEIGHT_UNIT)
+        return jnp.where(self.layout.mask(self.weights), own, longest)
 
     def move(self, x: jax.Array, u: jax.Array) -> jax.Array:
         if not self.known:

@@ -7,16 +7,21 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
-from numpyro.distributions.transforms import Transform
+from numpyro.distributions.transforms import IdentityTransform, Transform
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
+from numpyro.infer.svi import SVIState
 from numpyro.optim import SGD
 
 from numpyro_yoaso.core.compat import Message
 from numpyro_yoaso.core.layout import Args, Kwargs, MutableState, Params
+from numpyro_yoaso.core.staging import Compiler, Staged, stage
+from numpyro_yoaso.density.arguments import is_array
 from numpyro_yoaso.density.sites import (
     is_discrete_latent,
     is_latent,
+    log_prob_or_impossible,
     sample_sites,
     subsampled_plates,
 )
@@ -45,14 +50,34 @@ class Initialization:
         init_params: Params | None,
         args: Args,
         kwargs: Kwargs,
+        call: Compiler | None = None,
     ) -> "Initialization":
-        """NumPyro's own initialization, with the traces kept."""
+        """NumPyro's own initialization, with the traces kept.
+
+        With `call` it is one program, and not hundreds of single operations, and the traces have
+        only shapes. That needs a guide which keeps nothing of a run.
+        """
         # `check` replaces NumPyro's warning about discrete sites with an error.
         lenient = copy.copy(loss or Trace_ELBO())
         lenient.can_infer_discrete = True
         traced = [_Recorded(model), _Recorded(guide)]
         svi = SVI(*traced, SGD(0.0), lenient)
-        state = svi.init(rng_key, *args, init_params=init_params, **kwargs)
+
+        def first_state(key: jax.Array) -> SVIState:
+            return svi.init(key, *args, init_params=init_params, **kwargs)
+
+        def checked(key: jax.Array) -> tuple[SVIState, jax.Array]:
+            state, sites = first_state(key), sample_sites(traced[0].sites)
+            return state, sum(jnp.sum(log_prob_or_impossible(site)) for site in sites)
+
+        if call:
+            state, density = call(Staged.__call__, stage(checked, rng_key), rng_key, work=0)
+            bounds = jax.tree.leaves(svi.constrain_fn.args)
+        # Only a plain run can try other starts, name a fault, or keep bounds that it computed.
+        if not (call and np.isfinite(density)) or any(
+            isinstance(b, jax.core.Tracer) for b in bounds
+        ):
+            state = first_state(rng_key)
         params = svi.optim.get_params(state.optim_state)
         traces = traced[0].sites, traced[1].sites
         return cls(*traces, params, svi.constrain_fn, state.mutable_state, state.rng_key)
@@ -60,6 +85,21 @@ class Initialization:
     @property
     def transforms(self) -> dict[str, Transform]:
         return self.constrain_fn.args[0]
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """A network's parameters: trees, or matrices and their biases that no latent is like."""
+        latents = [s["value"] for s in self.guide_trace.values() if is_latent(s)]
+        shapes, sizes = {*map(jnp.shape, latents)}, {*self.subsampled.values()}
+        trees = [name for name, value in self.params.items() if not is_array(value)]
+        arrays = {
+            name: jnp.ndim(value)
+            for name, value in self.params.items()
+            if name not in trees
+            and isinstance(self.transforms[name], IdentityTransform)
+            and not (jnp.shape(value) in shapes or sizes & {*jnp.shape(value)})
+        }
+        return *trees, *(arrays if max(arrays.values(), default=0) > 1 else ())
 
     def _undifferentiable_sites(self) -> list[str]:
         return [

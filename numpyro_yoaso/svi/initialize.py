@@ -18,9 +18,10 @@ from numpyro.distributions.transforms import (
 from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from numpyro_yoaso.core.chunks import chunk_size_for
+from numpyro_yoaso.core.compat import is_transforming
 from numpyro_yoaso.core.layout import Layout, Params
 from numpyro_yoaso.density import faults
-from numpyro_yoaso.density.arguments import is_array, map_arguments, named_arrays
+from numpyro_yoaso.density.arguments import map_arguments, named_arrays
 from numpyro_yoaso.density.description import describe
 from numpyro_yoaso.density.sites import observe_numbers, sample_sites
 from numpyro_yoaso.guides import AutoMixed
@@ -69,14 +70,14 @@ def _initialize(
     rng_key: jax.Array, chooses_loss: bool, obstacle: str, parts: Parts
 ) -> tuple[Assembly, State]:
     model, guide = observe_numbers(parts.model), parts.guide
-    found = Initialization.run(
-        model, guide, parts.loss, rng_key, parts.init_params or None, parts.args, parts.kwargs
-    )
+    call = parts.call if isinstance(guide, AutoMixed) and not is_transforming() else None
+    given = rng_key, parts.init_params or None, parts.args, parts.kwargs
+    found = Initialization.run(model, guide, parts.loss, *given, call)
     if chooses_loss and type(loss := found.default_loss()) is not type(parts.loss):
         parts = parts.but(loss=loss)
     found.check(parts.loss)
     params, description = found.params, describe(found.model_trace)
-    geometry = geometry_of(guide, params, found.transforms, found.subsampled)
+    geometry = geometry_of(guide, params, found.transforms, found.subsampled, found.weights)
     reading = guide.reading if isinstance(guide, AutoMixed) else None
     drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
     values = (
@@ -87,7 +88,6 @@ def _initialize(
     problem = Problem(
         guide=reading.summary if reading else getattr(guide, "__name__", type(guide).__name__),
         geometry=geometry,
-        num_weights=Layout.of({n: v for n, v in params.items() if not is_array(v)}).size,
         num_values=description.num_values,
         values_per_draw=max(values, 1),
         num_data=sum(a.size for a in named_arrays(parts.model, parts.args, parts.kwargs).values()),
@@ -108,7 +108,11 @@ def _initialize(
 
 
 def geometry_of(
-    guide: Callable, params: Params, transforms: dict[str, Transform], subsampled: dict[str, int]
+    guide: Callable,
+    params: Params,
+    transforms: dict[str, Transform],
+    subsampled: dict[str, int],
+    weights: tuple[str, ...],
 ) -> Geometry:
     """The natural coordinates of `params`."""
 
@@ -119,17 +123,18 @@ def geometry_of(
     positive = transformed_by(ExpTransform | SoftplusTransform)
     # A low-rank guide's scales are only a part of its standard deviations.
     partial = [f"{p.prefix}_scale" for p in parts if isinstance(p, AutoLowRankMultivariateNormal)]
-    scales = [b.scale for b in blocks if b.scale in positive and b.scale not in partial]
+    scales = [b for b in blocks if b.scale in positive and b.scale not in partial]
     readings = [part.reading for part in parts if isinstance(part, AutoMixed) and part.reading]
     shapes = zip(layout.names, layout.shapes, strict=True)
     return Geometry(
         layout,
         tuple(FullRank(b.loc, b.scale, transforms[b.scale]) for b in blocks if b.is_full_rank),  # type: ignore[arg-type, index]
-        tuple(Scale(name, transforms[name]) for name in scales if name),
+        tuple(Scale(b.scale, b.loc, transforms[b.scale]) for b in scales if b.scale),
         tuple(r.logit_name(name) for r in readings for name in r.treatment.mean_field),
         tuple(name for name, shape in shapes if {*subsampled.values()} & {*shape}),
         tuple(block.loc for block in blocks),
         transformed_by(IdentityTransform),
         positive,
+        tuple(name for name in weights if name not in {block.loc for block in blocks}),
         bool(subsampled),
     )

@@ -25,7 +25,6 @@ class Problem:
     Attributes:
         guide: The guide, in words.
         geometry: That of its parameters.
-        num_weights: How many of them are a network's.
         num_values: The size of the model's sample sites, on one minibatch.
         values_per_draw: That of all the runs of the model and the guide in one draw.
         num_data: The size of its arguments.
@@ -37,7 +36,6 @@ class Problem:
 
     guide: str
     geometry: Geometry
-    num_weights: int
     num_values: int
     values_per_draw: int
     num_data: int
@@ -78,13 +76,13 @@ class Plan:
         geometry = problem.geometry
         is_large = geometry.layout.size > MANY_PARAMETERS
         # A few fixed draws would overfit a network.
-        is_pinned = not is_large and problem.num_weights <= DENSE_LIMIT
+        is_pinned = not is_large and geometry.num_weights <= DENSE_LIMIT
         warm_up: str | None
         if is_pinned and problem.is_smooth and geometry.layout.size:
             warm_up = "L-BFGS"
         else:
             warm_up = "shrink" if is_large and geometry.locations else None
-        if not is_large and problem.is_mixture and problem.num_values <= FEW_VALUES:
+        if is_pinned and problem.is_mixture and problem.num_values <= FEW_VALUES:
             num_starts = int(np.clip(2 * FEW_VALUES / problem.values_per_draw, 4, 16))
         else:
             num_starts = 1 if is_large or Preconditioner(geometry).has_diagonal_part else 4
@@ -105,7 +103,9 @@ class Plan:
                 min((correlations - 1000) / 4000, 1),
             ),
             # A large network still travels long after its gradients have stopped agreeing.
-            decay_steps=1000 if is_costly else 100,
+            decay_steps=int(
+                np.clip(is_costly * (geometry.layout.size - MANY_PARAMETERS) / 80, 100, 1000)
+            ),
             # Each parameter adds its noise to a step's rise, and the average removes it.
             leniency=10.0 if is_large else 1.0,
             sweep=Sweep(problem.plates, is_whole and is_pinned),

@@ -15,6 +15,7 @@ from numpyro_yoaso.laplace.starts import Starts, from_priors
 from numpyro_yoaso.svi.convergence import Goal
 from numpyro_yoaso.svi.loop import NoProgress, Progress
 from numpyro_yoaso.svi.parts import Parts
+from numpyro_yoaso.svi.state import State
 from numpyro_yoaso.svi.step import Step
 from numpyro_yoaso.svi.stopping import Estimator
 from numpyro_yoaso.svi.warm_up import FRESH_DRAWS, warm_up
@@ -58,7 +59,10 @@ class Climber:
     def choose_start(self, count: int, adapts: bool) -> tuple[str, ...]:
         """Leave the loop at the best start. Returns the sites in which a rival differs."""
         loop, packing, parts = self.estimator.loop, self.marginals.packing, self.parts
-        self.needs_trial = count > 1 and (self.method != "L-BFGS" or bool(self.geometry.logits))
+        if count == 1:
+            loop.place(self._warmed_up(self.fresh))
+            return ()
+        self.needs_trial = self.method != "L-BFGS" or bool(self.geometry.logits)
         place = functools.cache(lambda: from_priors(parts.call, parts.traced.density, packing))
         starts = Starts(
             parts.traced.description,
@@ -68,7 +72,7 @@ class Climber:
             words_of(self.fresh.rng_key),
         )
         # Only a mixture's starts are worth going on with.
-        is_spent = (lambda: False) if adapts and count > 1 and starts.mixture else None
+        is_spent = (lambda: False) if adapts and starts.mixture else None
         modes, hits = search(starts, self._climb, count, is_spent, loop.announce)
         found = Found.among(starts, modes, hits, sum(hits))
         loop.progress = found.best.progress
@@ -96,16 +100,19 @@ class Climber:
             neginf=-np.inf,
         )
 
+    def _warmed_up(self, state: State) -> State:
+        loop, fixed = self.estimator.loop, self.estimator.fixed
+        if not self.method:
+            return state
+        loop.announce("warm-up")
+        return warm_up(loop.call, self.method, fixed, loop.step.optimizer, state)
+
     def _climb(self, point: np.ndarray, known: Sequence[_End]) -> _End:
         loop, fresh = self.estimator.loop, self.fresh
         state = loop.call(
             Step.start_at, loop.step, self._start_at(point), fresh.mutable_state, fresh.rng_key
         )
-        if self.method:
-            state = warm_up(
-                loop.call, self.method, self.estimator.fixed, loop.step.optimizer, state
-            )
-        loop.progress = Progress(state)
+        loop.progress = Progress(self._warmed_up(state))
         if self.needs_trial:
             with contextlib.suppress(NoProgress):
                 loop.advance_to(min(_TRIAL_STEPS, self.goal.max_steps), self.goal.patience)

@@ -84,12 +84,11 @@ class Step:
         probe = optimizer.probe(optim_state, keys.reseed(state.point_seed, ~state.step))
         if probe is None:
             here = evaluate(x)
-            anchor_loss = evaluate(state.anchor).loss if self.is_paired else here.loss
         else:
-            points = [x, state.anchor, probe.point] if self.is_paired else [x, probe.point]
-            each = _evaluate_each(evaluate, jnp.stack(points), probe.is_due)
-            here, anchor_loss = jax.tree.map(lambda rows: rows[0], each), each.loss[-2]
+            each = _evaluate_each(evaluate, jnp.stack([x, probe.point]), probe.is_due)
+            here = jax.tree.map(lambda rows: rows[0], each)
             optim_state = optimizer.learn(optim_state, probe, *stop_gradient((here, each.grad[-1])))
+        anchor_loss = evaluate(state.anchor).loss if self.is_paired else here.loss
         return self.decide(state._replace(optim_state=optim_state), rng_key, here, anchor_loss)
 
     def loss(self, objective: Objective, state: State) -> jax.Array:

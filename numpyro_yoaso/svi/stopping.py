@@ -16,8 +16,6 @@ from numpyro_yoaso.svi.preconditioner import Array, Factor
 
 GROUPS = 8
 _SEARCH_EVALUATIONS = 60
-_FEW_ENTRIES, _LEVEL_STEP, _LEVEL_ITERATIONS = 24, 0.02, 8
-_DAMPINGS = np.array([1e-7, 1e-5, 1e-4, 1e-3, 1e-2])
 _PASSES_BEFORE_SWEEPS = 4
 
 
@@ -71,6 +69,7 @@ class Estimator:
         seed: np.ndarray | None = None,
         factor: Factor | None = None,
         max_evaluations: int = 1,
+        is_searching: bool = False,
         displacement: Array | None = None,
         true_gradient: Array | None = None,
     ) -> Estimate:
@@ -87,6 +86,7 @@ class Estimator:
             if true_gradient is None
             else true_gradient.astype(self.zeros.dtype),
             is_corrected=np.bool_(true_gradient is not None),
+            is_measuring=np.bool_(max_evaluations == 1 and not is_searching),
         )
         loop = self.loop
         found = jax.device_get(loop.call(estimate, self.fixed, request, loop.state.mutable_state))
@@ -160,34 +160,6 @@ class Estimator:
             return 0.0, x
         better = x + np.clip(here / (behind - here), -1, 4) * way
         return self.difference(x, better, num_draws), better
-
-    def gain_in_levels(self, x: Array) -> tuple[float, Array]:
-        """The same, for a Newton step that shifts whole sites.
-
-        Group effects trade their common level against an intercept, which no diagonal can see.
-        """
-        layout, rows = (geometry := self.fixed.preconditioner.geometry).layout, []
-        for name in geometry.locations:
-            entries = np.flatnonzero(layout.entries({name}))
-            rows += [*entries[:, None]] if len(entries) <= _FEW_ENTRIES else [entries]
-        ways = np.zeros((len(rows), len(x)), self.zeros.dtype)
-        for way, entries in zip(ways, rows, strict=True):
-            way[entries] = _LEVEL_STEP
-        seed, count, better = self.new_seed(), MIRRORED_DRAWS, x
-        for _ in range(_LEVEL_ITERATIONS):
-            start = self.at(better, count, seed=seed)
-            slopes = [ways @ self.at(p, count, seed=seed).gradient for p in better + ways]
-            slope = ways @ start.gradient
-            curvature = np.nan_to_num(slopes - slope, posinf=0, neginf=0).astype(float)
-            values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-            # Levenberg's damping, since differences get the flattest directions wrong.
-            sizes = np.abs(values) + np.abs(values).max() * _DAMPINGS[:, None] + 1e-30
-            points = (better - (slope @ vectors / sizes) @ vectors.T @ ways).astype(ways.dtype)
-            losses = [self.at(p, count, seed=seed).loss for p in points]
-            if not min(losses) < start.loss - 0.5:
-                break
-            better = points[np.argmin(losses)]
-        return 0.0 if better is x else self.difference(x, better, 2 * count), better
 
     def difference(self, x: Array, better: Array, num_draws: int) -> float:
         """The loss at `x` less that at `better`, on common draws."""

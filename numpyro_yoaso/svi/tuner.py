@@ -15,8 +15,7 @@ from numpyro_yoaso.svi.preconditioner import Factor, Preconditioner
 _RATE = 0.2
 _AVERAGE_POWER = 2
 _PROBE_LENGTH = 0.1  # in posterior standard deviations, roughly
-_VISITS_PROBED_IN_FULL = 200
-_PROBE_INTERVAL = 4
+_VISITS_PROBED_IN_FULL, _LEAST_PROBED = 200, 1 / 8  # a share of the steps
 _MEMORY = 50  # steps
 _COLD_SCALE = 0.03
 _MAX_GRADIENT = 1e12  # whitened; its square must fit float32
@@ -93,7 +92,8 @@ class Tuner(Optimizer):
         x, key = state.position, keys.point_key(seed, 0, "iid")
         flips = jax.random.bits(key, (x.size + 1,), jnp.uint32)
         signs = jnp.where(self.preconditioner.learned, 1 - 2 * (flips[1:] >> 31).astype(x.dtype), 0)
-        is_due = (state.visits.mean() < _VISITS_PROBED_IN_FULL) | (flips[0] % _PROBE_INTERVAL == 0)
+        share = jnp.maximum((_VISITS_PROBED_IN_FULL / state.visits.mean()) ** 2, _LEAST_PROBED)
+        is_due = flips[0] / 2.0**32 <= share
         return Probe(
             x + _PROBE_LENGTH * self.preconditioner.color(state.factor, signs), signs, is_due
         )
@@ -111,9 +111,9 @@ class Tuner(Optimizer):
             rate = 0.01 + 0.3 / (1 + state.settled * state.share / 20)
             seen = self.preconditioner.learned & (here.grad != 0)
             factor = self.preconditioner.update(factor, probe.signs, response, rate, seen)
-            # Near 0 a positive parameter looks flat, right up to the wall that one long step hits.
-            is_positive = self.geometry.layout.mask(self.geometry.positive)
-            longest = jnp.where(is_positive, jnp.maximum(state.position, 1), jnp.inf)
+            longest = self.geometry.longest_units(
+                state.position, self.preconditioner.has_diagonal_part
+            )
             return factor._replace(diagonal=jnp.minimum(factor.diagonal, longest))
 
         factor = jax.lax.cond(probe.is_due & here.is_finite, learned, lambda f: f, state.factor)

@@ -58,6 +58,7 @@ def _request(tuner: Tuner, state: State, origin: jax.Array, minimizes: jax.Array
         displacement=zeros,
         true_gradient=zeros,
         is_corrected=jnp.zeros((), bool),
+        is_measuring=~minimizes,
     )
 
 
