@@ -246,7 +246,7 @@ class Builder:
         found = Found.among(self.starts, scouts.modes, scouts.hits, count + scouts.count)
         announce("settling the best")
         design, mode = self._with_all_entries(design, found.best)
-        if (climber := design.climber.calibrated(mode.at)) is not design.climber:
+        if (climber := design.climber.calibrated(mode.at, is_a_mode=True)) is not design.climber:
             mode = climber.climb(climber.slices.fit(mode.at.hyper, mode.at), mode.axes)
         return design._replace(climber=climber), mode, found
 

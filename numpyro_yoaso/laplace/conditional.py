@@ -106,14 +106,16 @@ class Conditionals:
         self._draws = self.noise(num_draws if self.size else 2)
         self.uses_stein = not form.num_sparse and num_draws >= _DRAWS_A_LATENT * self.size
 
-    def for_stein(self, at: Conditional) -> "Conditionals":
+    def calibrated(self, at: Conditional, is_a_mode: bool) -> "Conditionals":
         """With enough draws to read a dense precision from, if it is rough there or they are cheap.
 
-        On those draws the fit is then exact, and so is the hyperparameters' gradient.
+        On those draws the fit is then exact, and so is the hyperparameters' gradient. Otherwise a
+        gross misfit at a mode shows that a few draws were overfitted, and they are doubled.
         """
         cost = self.coordinates.gradients.cost * (1 if at.roughness > _ROUGH else 40)
         if self.form.num_sparse or self.size > most_for_stein(cost):
-            return self
+            is_overfitted = is_a_mode and len(at.hyper) and at.misfit > self.size / 2
+            return self._with(2 * LANES) if is_overfitted else self
         return self._with(max(_DRAWS_A_LATENT * self.size, 4 * LANES * (at.roughness > _ROUGH)))
 
     def for_profiles(self, at: Conditional, num_points: int) -> "Conditionals":
