@@ -16,7 +16,7 @@ from numpyro_yoaso.laplace.curves import KNOTS, warp
 from numpyro_yoaso.laplace.target import Evaluator
 from numpyro_yoaso.laplace.transport import Table
 
-_MOST_DIRECTIONS, _MOST_BENDS = 96, 6
+_FEW_DIRECTIONS, _MOST_DIRECTIONS, _MOST_BENDS = 16, 96, 6
 _NOTABLE = np.log(1.3)  # a factor on an sd
 _LONG_TAIL = 1.8  # times as wide as the middle
 _DRAWS_TO_BEND = 400
@@ -118,9 +118,10 @@ class Metric(NamedTuple):
         return positions
 
     def padded(self) -> "Metric":
-        """The same, in shapes that depend on its size alone."""
+        """The same, in one of two sets of shapes, so that few programs are compiled."""
         size, dtype = len(self.scale), self.scale.dtype
-        more = 0, min(size, _MOST_DIRECTIONS) - len(self.stretches)
+        count = _FEW_DIRECTIONS if len(self.stretches) <= _FEW_DIRECTIONS else _MOST_DIRECTIONS
+        more = 0, min(size, count) - len(self.stretches)
         entries, medians, slopes = self.bends or (np.zeros(0, int), [], np.zeros((0, len(KNOTS))))
         straight = 0, _MOST_BENDS - len(entries)
         bends = Bends(

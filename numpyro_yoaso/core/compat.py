@@ -70,9 +70,7 @@ def computed_once(value: jax.Array) -> jax.Array:
 
     XLA drops a barrier before it fuses loops, but it does not repeat a division.
     """
-    if not (value.ndim and jnp.issubdtype(value.dtype, jnp.floating)):
-        return value
-    return value / jax.lax.stop_gradient(jnp.where(jnp.isnan(value), value, 1))
+    return value / jnp.where(jnp.isnan(value), value, 1)
 
 
 def is_transforming() -> bool:

@@ -32,6 +32,7 @@ from numpyro_yoaso.laplace.transport import Transport
 NUM_STARTS, _BEFORE_SCOUTS = 5, 3
 # In nanoseconds, going by the trace. Past it, no start is added unless the earlier ones disagree.
 _BUDGET_FOR_STARTS = 3e8
+_ON_THE_HOST = np.array([8000, 40])  # nanoseconds for a gradient, and for each of its entries
 # Past both, the chains do without hyperparameters in less time than those would take.
 _MOST_TIME, _MOST_GRADIENTS = 4e9, 1e5
 _PILOT = 6  # iterations
@@ -227,7 +228,8 @@ class Builder:
                 self.gradients.limit = np.inf
 
         def is_spent() -> bool:
-            return self.gradients.count * self.gradients.cost > _BUDGET_FOR_STARTS
+            cost = self.gradients.cost + _ON_THE_HOST @ [1, self._packing.size]
+            return self.gradients.count * cost > _BUDGET_FOR_STARTS
 
         # A mixture's later starts split its components. Any other model's are scouts.
         has_scouts = not (num_starts or self.starts.mixture)

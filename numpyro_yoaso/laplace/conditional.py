@@ -29,6 +29,7 @@ _DRAWS_A_LATENT = 4
 _TIME_FOR_DRAWS = 2e7  # nanoseconds for one ELBO, going by the trace
 _TIME_FOR_PROFILES = 3e8
 _ROUGH = 0.2
+_TRAVELLING = 0.05  # a misfit, for each latent
 _WILD = 1e4  # a misfit, for each latent
 
 
@@ -39,6 +40,7 @@ class Conditional(NamedTuple):
         shortfall: The nats that a Newton step on the mean would gain.
         misfit: The squared whitened size of the Hessian less the precision.
         roughness: That of the Hessian's change between draws.
+        stiffness: The multiple of the precision that is nearest to the Hessian, and its misfit.
         stein: The Hessian by Stein's lemma, if the draws are enough for that.
     """
 
@@ -51,6 +53,7 @@ class Conditional(NamedTuple):
     shortfall: float
     misfit: float
     roughness: float
+    stiffness: tuple[float, float] = 1.0, np.inf
     stein: Curvature | None = None
 
     @property
@@ -143,16 +146,18 @@ class Conditionals:
         parts = np.concatenate([grad[None], (there - back) / 2, (there + back) / 2 - grad])
         squares, pairs = np.sum(parts * precision.solve(parts), 1), len(there)
         odd, even = squares[1 : 1 + pairs], squares[1 + pairs :]
-        misfit = odd.mean() + 2 * np.vdot(parts[1 : 1 + pairs], moves[::2]) / pairs + self.size
+        along = -np.vdot(parts[1 : 1 + pairs], moves[::2]) / pairs
+        misfit = odd.mean() - 2 * along + self.size
         elbo = densities.mean() + precision.volume
         if not np.isfinite(elbo + squares.sum() + hyper_grad.sum()):
             return Conditional(
                 hyper, mean, precision, -np.inf, grad, hyper_grad, np.inf, np.inf, np.inf
             )
         found = grad, hyper_grad, squares[0] / 2, misfit, even.mean()
+        stiffness = odd.mean() / along, self.size - along**2 / odd.mean()
         images = -self._draws.T @ pulled / len(pulled) if self.uses_stein else None
         stein = None if images is None else Curvature(precision.values, images, is_from_draws=True)
-        return Conditional(hyper, mean, precision, elbo, *found, stein)
+        return Conditional(hyper, mean, precision, elbo, *found, stiffness, stein)
 
     def _narrowed(self, at: Conditional) -> Conditional:
         """Narrow enough to have a density, and for its differences to mean something."""
@@ -198,16 +203,21 @@ class Conditionals:
         """A step, at the highest rate that gains."""
         products = functools.partial(self.coordinates.products, now.hyper)
         at_the_mean, curvature = functools.partial(products, now.mean[None]), now.stein
-        if now.misfit > _EXACT and not curvature:
+        # A multiple of the precision will do if it is exact, or near enough while the mean travels.
+        by, left = now.stiffness
+        near_enough = _EXACT + _TRAVELLING * min(self.size, max(now.shortfall - self.size, 0) / 10)
+        is_a_multiple = self.form.num_products > LANES and by > 0 and left < near_enough
+        start = now.precision
+        if is_a_multiple and not curvature and last_rate == 1 and now.misfit > _EXACT:
+            start = now.precision.narrowed(by**0.5)
+        elif now.misfit > _EXACT and not curvature:
             curvature = now.precision.read(functools.partial(products, self._bases(now)))
-        if not curvature and now.shortfall < _CENTRED:
+        if not curvature and start is now.precision and now.shortfall < _CENTRED:
             return now, 0.0
         # The Hessian's draws are not the ELBO's, so a good step can seem to lose a little.
         floor = now.elbo - _SMALL_GAIN * (not self.uses_stein) - 1e-6 * abs(now.elbo)
         for rate in (rate for rate in _RATES if rate <= 5 * last_rate):
-            precision = (
-                now.precision.toward(curvature, rate, at_the_mean) if curvature else now.precision
-            )
+            precision = now.precision.toward(curvature, rate, at_the_mean) if curvature else start
             if precision is None:
                 continue
             step = rate * precision.newton_step(now.grad, at_the_mean)

@@ -19,6 +19,7 @@ _AN_ITERATION, _A_ROUND = 5e5, 3e8  # nanoseconds: on the host; for all the lane
 _SCREENING = 1e7  # nanoseconds
 _SETTLED = 0.02  # nats
 _SMALL_SITE = 4
+_MOST_OF_THE_WAY = 0.2  # what is left of it
 _HOME = 3.0  # sds from a known mode
 # How far below the best mode a scout may end and still lead to mass: nats, and more for each latent
 # that is moved, whose spread may be quite another there.
@@ -46,7 +47,8 @@ def ascend(
     for iteration in range(_ITERATIONS):
         step[moved] = boost[moved] * _direction(history[moved], grad[moved], natural[moved])
         step[moved] /= np.abs(step[moved] / reach(x[moved])).max(1, keepdims=True, initial=1)
-        is_settled |= is_running & ~(np.einsum("ij,ij->i", step, grad) > _SETTLED) & (iteration > 4)
+        least = _SETTLED if iteration > 4 else _SETTLED * (len(x) == 1) / 10
+        is_settled |= is_running & ~(np.einsum("ij,ij->i", step, grad) > least) & (least > 0)
         is_running &= ~is_settled
         is_running[moved] &= ~is_home(x[moved])
         if not len(lanes := np.flatnonzero(is_running)):
@@ -197,7 +199,14 @@ class Scouts:
         overlooked = self._overlooked(best, points.std(0), len(points) // 4)
         points[1::4][: len(overlooked)] = overlooked
         self.count += len(points)
-        ends, heights, is_settled = climbed(points, lambda x: self._known(x) >= 0)
+        # Where each step is costly, a scout that has come most of the way is taken to arrive.
+        near = _MOST_OF_THE_WAY * np.abs(points - best.mean).mean(0) * (affordable < 4)
+
+        def arrives(x: np.ndarray) -> np.ndarray:
+            return (np.abs(x - best.mean) < np.maximum(near, _home(best))).all(1) & near.any()
+
+        ends, heights, is_settled = climbed(points, lambda x: arrives(x) | (self._known(x) >= 0))
+        ends[arrives(ends)] = best.mean
         slack = _SLACK[0] + _SLACK[1] * np.count_nonzero(move)
         floor = height - slack
         is_new, idle, before_climbs = False, 0, gradients.count

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
-from numpyro.primitives import Messenger
 
 from numpyro_yoaso.core import chunks, keys
-from numpyro_yoaso.core.compat import Message, computed_once, full_precision
+from numpyro_yoaso.core.compat import full_precision
 from numpyro_yoaso.core.layout import Args, Kwargs, Layout, MutableState, Params
 from numpyro_yoaso.core.staging import Staged, shapes_of, stage
 from numpyro_yoaso.density.sites import use_rows
@@ -30,14 +29,6 @@ def is_plain_mean(loss: ELBO) -> bool:
     if callable(getattr(loss, "vectorize_particles", None)):
         return False
     return type(loss) in _STOCK_MEANS or getattr(loss, "is_plain_mean", False)
-
-
-class _drawn_once(Messenger):
-    """XLA would draw a group's effect anew for each row that indexes it."""
-
-    def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] == "sample" and isinstance(msg["value"], jax.core.Tracer):
-            msg["value"] = computed_once(msg["value"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +96,7 @@ class Loss:
             )
         if rows:
             model, guide = use_rows(model, rows), use_rows(guide, rows)
-        if self.path_derivative:
-            guide = path_derivative(guide, path_weight)
-        guide = _drawn_once(guide)
+        guide = path_derivative(guide, path_weight if self.path_derivative else None)
         if keys.is_point_key(key):
             model, guide = keys.accept_point_keys(model), keys.accept_point_keys(guide)
         if not jax.tree.leaves(mutable):

@@ -63,7 +63,7 @@ def converge_on_a_map(
         if impossible := impossible_draws(loop, loop.step.draws.num_particles):
             return impossible
         loop.announce("testing convergence")
-        loop.evaluations += (num_draws := max(64, 2 * (taken + steps)))
+        loop.evaluations += (num_draws := LANES if steps in early else max(64, 2 * (taken + steps)))
         if (
             gap := _gap(target, np.asarray(loop.state.average), is_free, num_draws, rng)
         ) is not None:
