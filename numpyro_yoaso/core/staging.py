@@ -213,11 +213,14 @@ class _Jitted:
 
     def __init__(self, fn: Callable, optimizes: bool) -> None:
         self._usual, self._is_plain = quick_jit(fn, optimizes), functools.cache(is_a_plain_loop)
-        self._as_one = quick_jit(fn, optimizes, is_one_kernel=True)
+        self._as_one, self._stock = quick_jit(fn, optimizes, is_one_kernel=True), jax.jit(fn)
 
-    def choose(self, args: Sequence[Any], may_loop: bool) -> jax.stages.Wrapped:
-        is_plain = may_loop and self._is_plain(opened(self._usual.trace(*args).jaxpr)[0])
-        return self._as_one if is_plain else self._usual
+    def choose(
+        self, args: Sequence[Any], may_loop: bool, is_long: bool = False
+    ) -> jax.stages.Wrapped:
+        usual = self._stock if is_long else self._usual
+        is_plain = may_loop and self._is_plain(opened(usual.trace(*args).jaxpr)[0])
+        return self._as_one if is_plain else usual
 
 
 class Compiler:
@@ -239,18 +242,24 @@ class Compiler:
         return cls._by_owner.setdefault(owner, cls())
 
     def __call__(
-        self, fn: Callable, *args: Any, work: float = math.inf, may_loop: bool = False
+        self,
+        fn: Callable,
+        *args: Any,
+        work: float = math.inf,
+        may_loop: bool = False,
+        is_long: bool = False,
     ) -> Any:
         """`fn(*args)`, compiled. All that `fn` reads must be among `args`.
 
         `work` is about how many values all the calls together will touch. If `fn` `may_loop`
-        over many small operations, it is looked at for that.
+        over many small operations, it is looked at for that. If it `is_long`, no speed is given up
+        to compile it sooner.
         """
         if is_transforming():
             return fn(*args)
         if (key := (fn, work > _WORTH_OPTIMIZING)) not in self._compiled:
             self._compiled[key] = _Jitted(functools.wraps(fn)(lambda *args: fn(*args)), key[1])
-        return self._compiled[key].choose(args, may_loop)(*args)
+        return self._compiled[key].choose(args, may_loop, is_long)(*args)
 
     def ahead(self, fn: Callable, given: Any, *examples: Any, work: float = math.inf) -> Callable:
         """`fn` of `given` and of arguments like `examples`. It compiles in the background.

@@ -170,7 +170,7 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
     loop, geometry = estimator.loop, estimator.fixed.preconditioner.geometry
     max_steps, tolerance, patience, *_ = goal
     x: Array = np.asarray(loop.state.average)
-    drift, gains, is_sharp, level_gain = _Drift(), [0.0], False, np.inf
+    drift, gains, is_sharp, level_gain = _Drift(), [0.0], True, np.inf
     has_levels = estimator.fixed.preconditioner.has_diagonal_part and geometry.locations
     drift.goes_on(loop.state)
     for steps in test_times(int(loop.state.step) - loop.progress.num_steps, max_steps):
@@ -209,10 +209,13 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         if (is_drifting or (is_hopeless and not estimator.can_sweep(taken))) and not is_last:
             continue
         loop.announce("testing convergence")
-        if not is_sharp:
-            num_draws = estimator.draws_for_a_test(taken)
-        gap = estimator.gap(x, tuner.factor, num_draws)
-        is_sharp = gap.error < aim / 10 and not estimator.fixed.sweep.plates
+        # Among many parameters, the fewest draws measure the gap well enough.
+        for num_draws in sorted(
+            {estimator.draws_for_a_test(n) for n in (taken * (not is_sharp), taken)}
+        ):
+            gap = estimator.gap(x, tuner.factor, num_draws)
+            if is_sharp := gap.error < aim / 10 and not estimator.fixed.sweep.plates:
+                break
         if loop.step.average and patience is None:
             x, gap = _correct(estimator, x, tuner.factor, gap, aim, tolerance, num_draws)
             loop.place(loop.state._replace(average=jax.device_put(x)))

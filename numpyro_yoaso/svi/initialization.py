@@ -68,9 +68,10 @@ class Initialization:
 
         def checked(key: jax.Array) -> tuple[SVIState, jax.Array]:
             state, sites = first_state(key), sample_sites(traced[0].sites)
-            return state, sum(jnp.sum(log_prob_or_impossible(site)) for site in sites)
+            return state, jnp.array([jnp.sum(log_prob_or_impossible(site)) for site in sites]).sum()
 
         if call:
+            init_params = jax.device_put(init_params)  # A traced index cannot read NumPy's arrays.
             state, density = call(Staged.__call__, stage(checked, rng_key), rng_key, work=0)
             bounds = jax.tree.leaves(svi.constrain_fn.args)
         # Only a plain run can try other starts, name a fault, or keep bounds that it computed.

@@ -18,7 +18,7 @@ from numpyro_yoaso.svi.objective import Objective
 from numpyro_yoaso.svi.state import State
 from numpyro_yoaso.svi.step import Step
 
-MAX_CHUNK = 4096
+MAX_CHUNK = 16384
 _SECONDS_A_CHUNK = 0.25
 _SHARED_LENGTH = 100
 MAX_FAILURES = 300  # in a row
@@ -124,7 +124,8 @@ class Loop:
     def advance_to(self, num_steps: int, patience: int | None = None) -> bool:
         """Step until `num_steps` are recorded. False if `patience` straight rejections end it."""
         remaining = num_steps - self.progress.num_steps
-        chunk = self.chunk or functools.partial(self.call, take_steps, may_loop=True)
+        options = {"may_loop": True, "is_long": self.step.optimizer.may_travel}
+        chunk = self.chunk or functools.partial(self.call, take_steps, **options)
         while remaining > 0:
             self.announce("steps")
             length = min(self._length, remaining)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import numpyro_yoaso as yo
 
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 1 if sys.argv[1:] else 2)
 jax.config.update("jax_disable_most_optimizations", True)
 if sys.argv[1:]:
