@@ -6,8 +6,6 @@ import io
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import optax
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import SVI, Trace_ELBO
@@ -39,50 +37,53 @@ def rates_row(setting, name):
     posterior, steps = setting.posterior(name), 2000 if setting.quick else 20_000
     judge, model, args = make_judge(posterior), posterior.model, posterior.args
     stock, ours = (kind(model, AutoNormal(model), ADAM, Trace_ELBO()) for kind in (SVI, yo.YOASOVI))
-    loop = stock_loop(stock, args, steps)
-    gaps, times = [], []
+    loop, tuned, gaps = stock_loop(stock, args, steps), yo.YOASOVI(model, AutoNormal(model)), []
     for seed in setting.seeds(3):
-        key, start = jax.random.key(seed), starting_params(posterior, seed)
+        key, start, fits = jax.random.key(seed), starting_params(posterior, seed), []
         for rate in RATES:
             first, second = (
                 with_rate(k.init(key, *args, init_params=start), rate) for k in (stock, ours)
             )
-            (state, _), stock_time = timed(loop, first)
-            result, our_time = timed(
-                ours.run, key, steps, *args, init_state=second, progress_bar=False
-            )
-            gaps += [judge.gap(*judge.moments(p)) for p in (stock.get_params(state), result.params)]
-            times.append((stock_time, our_time))
-    stock_time, our_time = np.min(times, 0)
-    our_time -= fastest(ours.run, key, 1, *args, init_state=second, progress_bar=False)  # tracing
-    return [name, *np.median(np.reshape(gaps, (-1, 2 * len(RATES))), 0), our_time / stock_time]
+            result = ours.run(key, steps, *args, init_state=second, progress_bar=False)
+            fits += [stock.get_params(loop(first)[0]), result.params]
+        fits.append(tuned.fit(key, *args, init_params=start, progress_bar=False).params)
+        gaps.append([judge.gap(*judge.moments(params)) for params in fits])
+    return [name, *np.median(gaps, 0)]
 
 
 def rates(setting):
     rows = setting.map(rates_row, [p.name for p in setting.posteriors()])
     header = [f"{who} {rate:g}" for rate in RATES for who in ("SVI", "YOASOVI")]
-    cost = np.median([row[-1] for row in rows])
-    gaps = table(["Posterior", *header, "Step cost"], rows)
-    return f"{gaps}\n\nMedian step cost: {cost:.2f} stock steps."
+    return table(["Posterior", *header, "No optimizer"], rows)
 
 
-def narrow_mean(setting):
-    def model(y):
-        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 10)), 1), obs=y)
-
-    y, rows = np.random.default_rng(0).normal(3, 1, 10_000), []
+def costs_row(setting, name):
+    """For each kernel, over stock SVI's: a step of `run`, one of a scan, and a first `update`."""
+    _, model, args = setting.posterior(name)
+    steps, found = 100 if setting.quick else 10_000, []
     for kind in SVI, *KERNELS:
-        kernel = kind(model, AutoNormal(model), Adam(0.05), Trace_ELBO())
-        fits = [
-            kernel.run(jax.random.key(s), 6000, y, progress_bar=False).params
-            for s in setting.seeds(5)
-        ]
-        errors = [
-            (abs(p["mu_auto_loc"] - y.mean()) / 0.01, abs(p["mu_auto_scale"] / 0.01 - 1))
-            for p in fits
-        ]
-        rows.append([kind.__name__, *np.max(errors, 0)])
-    return table(["Kernel", "Error of the mean, in sds", "Relative error of the sd"], rows)
+        jax.clear_caches()
+        kernel = kind(model, AutoNormal(model), Adam(0.01), Trace_ELBO())
+        state, first = timed(kernel.init, KEY, *args)
+        first += timed(jax.jit(kernel.update), state, *args)[1]
+        scan = run = fastest(stock_loop(kernel, args, steps), state)
+        if kind is not SVI:
+            options = {"init_state": state, "progress_bar": False}
+            short, long = (fastest(kernel.run, KEY, n, *args, **options) for n in (1, 4 * steps))
+            run = (long - short) / 4
+        found.append([run, scan, first])
+    return np.divide(found[1:], found[0])
+
+
+def costs(setting):
+    found = [setting.alone(costs_row, p.name) for p in setting.posteriors()[::2]]
+    rows = [
+        [kind.__name__, *(f"{np.median(own):.2f} ({own.max():.2f})" for own in ratios.T)]
+        for kind, ratios in zip(KERNELS, np.swapaxes(found, 0, 1), strict=True)
+    ]
+    return table(
+        ["Kernel", "A step of `run`", "In a scan of `update`", "`init` and a first `update`"], rows
+    )
 
 
 def progress_bar(setting):

@@ -21,7 +21,6 @@ class Posterior(NamedTuple):
     name: str
     model: Callable
     args: tuple
-    reference: dict | None = None  # site -> (means, sds) of the published reference draws
 
 
 def flat(*shape, support=constraints.real):
@@ -115,13 +114,6 @@ def load(folder: Path) -> list[Posterior]:
             k: np.array(v) for k, v in json.loads((folder / f"{name}.json").read_text()).items()
         }
 
-    def reference(name, **renamed):
-        sites = {}
-        for label, moments in json.loads((folder / f"{name}.reference.json").read_text()).items():
-            site = label.partition("[")[0]
-            sites.setdefault(renamed.get(site, site), []).append((moments["mean"], moments["sd"]))
-        return {site: tuple(np.transpose(rows)) for site, rows in sites.items()}
-
     def wide(size):
         return dist.Normal(0, 10).expand([size]).to_event()
 
@@ -132,12 +124,7 @@ def load(folder: Path) -> list[Posterior]:
     sizes = ("diam1", "diam2", "canopy_height", "total_height", "density")
     lags = [ar["y"][5 - lag : -lag] for lag in range(1, 6)]
     return [
-        Posterior(
-            "eight_schools",
-            eight_schools,
-            (schools["sigma"], schools["y"]),
-            reference("eight_schools-eight_schools_noncentered"),
-        ),
+        Posterior("eight_schools", eight_schools, (schools["sigma"], schools["y"])),
         Posterior(
             "radon",
             radon,
@@ -155,7 +142,6 @@ def load(folder: Path) -> list[Posterior]:
                 design(kids["mom_hs"], kids["mom_iq"], kids["mom_hs"] * kids["mom_iq"]),
                 kids["kid_score"],
             ),
-            reference("kidiq-kidscore_interaction"),
         ),
         Posterior(
             "logmesquite",
@@ -164,37 +150,16 @@ def load(folder: Path) -> list[Posterior]:
                 design(*(np.log(bush[size]) for size in sizes), bush["group"]),
                 np.log(bush["weight"]),
             ),
-            reference("mesquite-logmesquite"),
         ),
+        Posterior("sblrc", regression(wide, lambda: dist.HalfNormal(10)), (blr["X"], blr["y"])),
         Posterior(
-            "sblrc",
-            regression(wide, lambda: dist.HalfNormal(10)),
-            (blr["X"], blr["y"]),
-            reference("sblrc-blr"),
+            "arK", regression(wide, lambda: dist.HalfCauchy(2.5)), (design(*lags), ar["y"][5:])
         ),
-        Posterior(
-            "arK",
-            regression(wide, lambda: dist.HalfCauchy(2.5)),
-            (design(*lags), ar["y"][5:]),
-            reference("arK-arK", alpha="beta"),
-        ),
-        Posterior(
-            "gp_regr", gp_regr, (gp["x"].astype(float), gp["y"]), reference("gp_pois_regr-gp_regr")
-        ),
-        Posterior("garch", garch, (read("garch")["y"],), reference("garch-garch11")),
-        Posterior(
-            "diamonds",
-            diamonds,
-            (gems["X"][:, 1:] - gems["X"][:, 1:].mean(0), gems["Y"]),
-            reference("diamonds-diamonds"),
-        ),
+        Posterior("gp_regr", gp_regr, (gp["x"].astype(float), gp["y"])),
+        Posterior("garch", garch, (read("garch")["y"],)),
+        Posterior("diamonds", diamonds, (gems["X"][:, 1:] - gems["X"][:, 1:].mean(0), gems["Y"])),
         Posterior("irt_2pl", irt_2pl, (read("irt_2pl")["y"],)),
-        Posterior(
-            "earn_height",
-            all_flat,
-            (design(earn["height"]), earn["earn"]),
-            reference("earnings-earn_height"),
-        ),
+        Posterior("earn_height", all_flat, (design(earn["height"]), earn["earn"])),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Rebuilds the structured posteriors' references with long runs of NUTS in float64.
+"""Rebuilds the scoreboard's references with long runs of NUTS in float64.
 
 python examples/benchmarks/references.py --data DIR --out REFERENCES [NAME ...]
 """
@@ -17,8 +17,7 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_median
 from numpyro.infer.reparam import LocScaleReparam, Reparam
 
-import structured_models
-from scoring import unconstrained
+from scoring import LOADERS, model_and_data, unconstrained
 
 # The sites about which the data say so little that NUTS needs them non-centred.
 FUNNELS = {"school", "dish", "age", "edu", "age_edu", "region_full", "log_slope", "department"}
@@ -55,7 +54,7 @@ def reference(model, args, draws):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*structured_models.LOADERS])
+    parser.add_argument("names", nargs="*", default=[*LOADERS])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--draws", type=int, default=4000, help="of each of four chains")
@@ -64,7 +63,7 @@ if __name__ == "__main__":
     numpyro.set_host_device_count(4)
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names:
-        found = reference(*structured_models.load(name, options.data), options.draws)
+        found = reference(*model_and_data(name, options.data), options.draws)
         (options.out / f"{name}.json").write_text(json.dumps(found))
         print(
             name, f"least ESS {found['least_ess']}, {found['divergences']} divergences", flush=True

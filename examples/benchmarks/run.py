@@ -13,9 +13,8 @@ import shutil
 from pathlib import Path
 
 import drop_in
-import mixtures
+import plain_guides
 import scale
-import self_tuned
 import straight_through
 import structured
 import trust
@@ -24,21 +23,20 @@ from common import Setting
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 SECTIONS = {
     "structured": structured.report,
+    "other-peers": structured.other_peers,
     "trust": trust.report,
     "random": trust.on_random_models,
     "tall": scale.tall,
-    "self-tuned": self_tuned.report,
+    "plain-guides": plain_guides.report,
     "rates": lambda setting: {"rates": drop_in.rates(setting)},
-    "overheads": lambda setting: {
+    "costs": lambda setting: {
+        "costs": drop_in.costs(setting),
         "progress-bar": drop_in.progress_bar(setting),
-        "narrow-mean": drop_in.narrow_mean(setting),
         "qmc": drop_in.qmc(setting),
     },
-    "mixtures": mixtures.report,
     "straight-through": lambda setting: {
         "straight-through": straight_through.report(setting.quick)
     },
-    "scale": scale.report,
 }
 
 
@@ -70,8 +68,8 @@ def main():
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
     if not (options.quick or (options.data and (options.data / "posteriordb").is_dir())):
-        parser.error("pass --data with a folder that holds posteriordb/ and fcps/, or --quick")
-    needs_references = {"structured", "trust"} & {*(options.sections or SECTIONS)}
+        parser.error("pass --data with a folder that holds posteriordb/ and rdatasets/, or --quick")
+    needs_references = {"structured", "other-peers", "trust"} & {*(options.sections or SECTIONS)}
     if needs_references and not (options.quick or options.references):
         parser.error("the structured posteriors need --references")
     if options.quick and options.docs:

@@ -1,6 +1,5 @@
 """Time and peak memory on large problems, each in a process of its own."""
 
-import functools
 import resource
 
 import jax
@@ -9,26 +8,28 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import scipy.sparse as sp
-from numpyro.infer import SVI, Trace_ELBO
-from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.util import log_density
-from numpyro.optim import Adam
 from scipy.sparse.linalg import cg
 from scipy.special import expit, softmax
 
 import numpyro_yoaso as yo
 from common import fastest, table, timed
-from mixtures import log_joint_by_cluster, mixture
 
 KEY = jax.random.key(0)
-COLUMNS, BATCH, PRIOR_SD = 100, 1000, 5.0
+COLUMNS, PRIOR_SD = 100, 5.0
 
 
-def logistic(X, y, batch):
+def logistic(X, y):
     beta = numpyro.sample("beta", dist.Normal().expand([X.shape[1]]).to_event())
-    with numpyro.plate("rows", len(y), subsample_size=batch):
-        logits = numpyro.subsample(X, 1) @ beta
-        numpyro.sample("y", dist.Bernoulli(logits=logits), obs=numpyro.subsample(y, 0))
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", dist.Bernoulli(logits=X @ beta), obs=y)
+
+
+def mixture(X, K):
+    mu = numpyro.sample("mu", dist.Normal(0, PRIOR_SD).expand([K, X.shape[1]]).to_event())
+    with numpyro.plate("points", len(X)):
+        z = numpyro.sample("z", dist.Categorical(jnp.ones(K) / K))
+        numpyro.sample("x", dist.Normal(mu[z], 1).to_event(1), obs=X)
 
 
 def peak_gib():
@@ -48,7 +49,7 @@ def crossed(X, first, second, y, sizes):
 # exact mean and sd.
 
 
-def logistic_case(rng, rows, batch=None):
+def logistic_case(rng, rows):
     X = rng.standard_normal((rows, COLUMNS), np.float32)
     y = rng.logistic(size=rows) < X @ rng.normal(0, 0.1, COLUMNS).astype(np.float32)
 
@@ -60,7 +61,7 @@ def logistic_case(rng, rows, batch=None):
         mode = start + covariance @ (X.T @ (y - p) - start)
         return draws["beta"], mode, covariance.diagonal() ** 0.5
 
-    return logistic, (X, y, batch), exact
+    return logistic, (X, y), exact
 
 
 def mixture_case(rng, rows):
@@ -71,7 +72,7 @@ def mixture_case(rng, rows):
         """The mode by EM, and the sds from the rows' scores."""
         mode = centres
         for _ in range(10):
-            shares = softmax(log_joint_by_cluster(X, mode), 1)
+            shares = softmax(-np.square(X[:, None] - mode).sum(-1) / 2, 1)
             mode = shares.T @ X / shares.sum(0)[:, None]
         scores = (shares[..., None] * (X[:, None] - mode)).reshape(rows, -1)
         found = draws["mu"][:, np.argsort(draws["mu"][0, :, 0])].reshape(-1, mode.size)
@@ -102,14 +103,13 @@ def crossed_case(rng, rows):
 
 CASES = {
     "logistic": logistic_case,
-    "logistic, subsampled": functools.partial(logistic_case, batch=BATCH),
     "mixture": mixture_case,
     "crossed": crossed_case,
 }
 
 
-def gradient_seconds(X, y, batch):
-    gradient = jax.grad(lambda beta, *data: log_density(logistic, (*data, None), {}, beta)[0])
+def gradient_seconds(X, y):
+    gradient = jax.grad(lambda beta, *data: log_density(logistic, data, {}, beta)[0])
     inputs = jax.device_put(({"beta": np.zeros(COLUMNS)}, X, y))
     return fastest(jax.jit(gradient), *inputs, repeats=10)
 
@@ -134,62 +134,8 @@ def large_fit(setting, kind, rows):
     return [kind, rows, seconds, gradients, checking, verdict, pair, peak]
 
 
-def long_run(setting, steps):
-    def model():
-        numpyro.sample("x", dist.Normal().expand([10]).to_event())
-
-    _, seconds = timed(
-        yo.YOASOVI(model, AutoNormal(model), Adam(0.01)).run, KEY, steps, progress_bar=False
-    )
-    return [steps, seconds, f"{peak_gib():.2f}"]
-
-
-def network(setting, _):
-    width, rng = 10 if setting.quick else 218, np.random.default_rng(0)
-    X = rng.normal(size=(500, 10)).astype(np.float32)
-    y = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + rng.normal(0, 0.1, 500)
-
-    def model(X, y):
-        for layer, size in enumerate([width, width, 1]):
-            weights = numpyro.sample(
-                f"w{layer}", dist.Normal().expand([X.shape[1], size]).to_event()
-            )
-            X = (jnp.tanh(X) if layer else X) @ weights / len(weights) ** 0.5
-        numpyro.sample("y", dist.Normal(X[:, 0], 0.2), obs=y)
-
-    guide = AutoNormal(model)
-    svi = SVI(model, guide, Adam(1e-3), Trace_ELBO())
-    score = jax.jit(
-        lambda params: Trace_ELBO(200, False).loss(jax.random.key(1), params, model, guide, X, y)
-    )
-    state = svi.init(KEY, X, y)
-    loop = jax.jit(
-        lambda state: jax.lax.scan(lambda s, _: svi.update(s, X, y), state, length=100)[0]
-    )
-    kernel, rows, adam_seconds, adam_steps = yo.YOASOVI(model, guide), [], 0.0, 0
-    for max_steps in (300,) if setting.quick else (2000, None):
-        result, seconds = timed(kernel.fit, KEY, X, y, max_steps=max_steps, progress_bar=False)
-        while adam_seconds < seconds:
-            state, took = timed(loop, state)
-            adam_seconds, adam_steps = adam_seconds + took, adam_steps + 100
-        losses = [float(score(params)) for params in (result.params, svi.get_params(state))]
-        rows.append([seconds, result.num_steps, losses[0], adam_steps, losses[1]])
-    return rows
-
-
 def tall(setting):
     sizes = (2000,) if setting.quick else (100_000, 1_000_000)
     header = ["Model", "Rows", "Fit, s", "In gradients", "Diagnose, s", "Verdict", "Error"]
     rows = [setting.alone(large_fit, kind, rows) for kind in CASES for rows in sizes]
     return {"tall": table([*header, "Peak GiB"], rows)}
-
-
-def report(setting):
-    sizes = (2000,) if setting.quick else (100_000, 1_000_000)
-    return {
-        "long-run": table(["Steps", "Seconds", "Peak GiB"], setting.map(long_run, sizes)),
-        "network": table(
-            ["Seconds", "Our steps", "Our loss", "Adam's steps", "Adam's loss"],
-            setting.map(network, [None])[0],
-        ),
-    }

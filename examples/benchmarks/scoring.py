@@ -2,24 +2,32 @@
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
+from numpyro.diagnostics import effective_sample_size
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_feasible
 
+import applied_models
 import structured_models
 
-REGRESSIONS = "kidiq", "arK", "sblrc"
+LOADERS = structured_models.LOADERS | applied_models.LOADERS
 NEAR, RIGHT, WRONG = (0.5, 1.5), (0.2, 1.2), (0.35, 1.35)
+
+
+def model_and_data(name, folder):
+    model, args = LOADERS[name](folder)
+    return model, tuple(jnp.asarray(np.asarray(a)) for a in args)
 
 
 def load(setting, name):
     """A model, its arguments, and the reference's moments on the unconstrained scale."""
-    if setting.quick or name in REGRESSIONS:
-        _, model, args, _ = setting.posterior(name)
+    if setting.quick:
+        _, model, args = setting.posterior(name)
         return model, args, None
     reference = json.loads((setting.references / f"{name}.json").read_text())["sites"]
-    return *structured_models.load(name, setting.data), reference
+    return *model_and_data(name, setting.data), reference
 
 
 def unconstrained(model, args, draws):
@@ -45,6 +53,15 @@ def errors(model, args, draws, reference):
         found.append(np.nan_to_num(np.sqrt(np.mean(np.square(both), 1)), nan=np.inf))
     mean, spread = np.max(found, 0)
     return mean, np.exp(spread)
+
+
+@np.errstate(all="ignore")
+def least_ess(model, args, draws, num_chains):
+    """Of any entry of the unconstrained latents. The draws hold one chain after another."""
+    chains = (
+        z.reshape(num_chains, -1, z.shape[1]) for z in unconstrained(model, args, draws).values()
+    )
+    return min(np.nan_to_num(effective_sample_size(z)).clip(1).min() for z in chains)
 
 
 def within(found, limits):

@@ -3,7 +3,6 @@
 import functools
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -12,15 +11,13 @@ import numpy as np
 
 import numpyro_yoaso as yo
 import samplers
-import structured_models
 from common import table
-from scoring import NEAR, REGRESSIONS, RIGHT, errors, flat_draws, load, within
+from scoring import LOADERS, NEAR, RIGHT, errors, flat_draws, least_ess, load, within
 
 QUIET = {"progress_bar": False}
-# Vectorized chains wait for the longest path among them, which costs most on these.
-SEQUENTIAL = "election", "volatility", "traffic", "lecturers"
-GUIDE, EXPORT, NUTS = "Our guide", "Our export", "NUTS"
-NUTS_LIMIT, PEER_LIMIT = 12, 4  # times our seconds
+GUIDE, EXPORT, NUTS, CHEES = "Our guide", "Our export", "NUTS", "ChEES"
+NUTS_LIMIT, PEER_LIMIT = 32, 8  # times our seconds
+LEAST_LIMIT = 30  # seconds
 
 
 class Score(NamedTuple):
@@ -29,8 +26,8 @@ class Score(NamedTuple):
     seconds: float
     mean_error: float = np.nan
     sd_error: float = np.nan
-    gradients: float = np.nan
-    is_trusted: bool = False
+    ess: float = np.nan
+    is_trusted: bool = True
     was_stopped: bool = False
 
     @property
@@ -39,13 +36,11 @@ class Score(NamedTuple):
 
     def __str__(self):
         if self.was_stopped:
-            return f"over {self.seconds:.0f} s"
-        parts = [f"{self.seconds:.{int(self.seconds < 10)}f} s"]
-        if not np.isnan(self.mean_error):
-            parts.append(", ".join(f"{e:.2f}" if e < 10 else f"{e:.2g}" for e in self.errors))
-        if not np.isnan(self.gradients):
-            parts.append(f"{self.gradients / 1000:,.{int(self.gradients < 1e4)}f}k")
-        return "; ".join(parts)
+            return f"over {self.seconds:.0f}"
+        pair = ", ".join(f"{e:.2f}" if e < 10 else f"{e:.2g}" for e in self.errors)
+        notes = [f"{self.seconds:.{int(self.seconds < 10)}f}"]
+        notes += [f"({pair})"] * (not within(self.errors, RIGHT))
+        return " ".join(notes + ["not `ok`"] * (not self.is_trusted))
 
 
 def ours(setting, name, seed):
@@ -55,22 +50,25 @@ def ours(setting, name, seed):
     fitted = time.perf_counter() - began
     report = yo.diagnose(kernel, result, *args, **QUIET)
     data = yo.to_arviz(kernel, result, *args, **QUIET)
-    seconds = time.perf_counter() - began
+    seconds, draws = time.perf_counter() - began, flat_draws(data)
     own = kernel.guide.sample_posterior(jax.random.key(1), result.params, sample_shape=(2000,))
-    guide, export = (errors(model, args, draws, reference) for draws in (own, flat_draws(data)))
-    gradients = result.num_evaluations
+    ess = least_ess(model, args, draws, data.posterior.sizes["chain"])
     return (
-        Score(fitted, *guide, gradients, result.converged),
-        Score(seconds, *export, gradients + report.num_gradients, result.converged and report.ok),
+        Score(fitted, *errors(model, args, own, reference)),
+        Score(seconds, *errors(model, args, draws, reference), ess, report.ok),
     )
 
 
 def peer(setting, name, method):
     model, args, reference = load(setting, name)
     began = time.perf_counter()
-    draws, gradients = jax.block_until_ready(method(model, args, 100 if setting.quick else 1000))
-    seconds = time.perf_counter() - began
-    return Score(seconds, *errors(model, args, draws, reference), float(gradients or np.nan))
+    draws, num_chains = jax.block_until_ready(method(model, args, 100 if setting.quick else 1000))
+    seconds, ess = time.perf_counter() - began, least_ess(model, args, draws, num_chains)
+    return Score(seconds, *errors(model, args, draws, reference), ess)
+
+
+def timed_peer(setting, name, method, limit):
+    return setting.alone(peer, name, method, limit=limit) or Score(limit, was_stopped=True)
 
 
 def over_seeds(scores):
@@ -80,49 +78,47 @@ def over_seeds(scores):
 
 
 def measure(setting, name):
-    seeds = range(1 if setting.quick else 3)
-    runs = [setting.alone(ours, name, seed) for seed in seeds]
+    runs = [setting.alone(ours, name, seed) for seed in range(1 if setting.quick else 3)]
     row = dict(zip((GUIDE, EXPORT), map(over_seeds, zip(*runs, strict=True)), strict=True))
-    chains = "sequential" if name in SEQUENTIAL else "vectorized"
-
-    def score(method, factor=PEER_LIMIT):
-        limit = factor * row[EXPORT].seconds
-        return setting.alone(peer, name, method, limit=limit) or Score(limit, was_stopped=True)
-
-    row[NUTS] = score(functools.partial(samplers.numpyro_nuts, method=chains), NUTS_LIMIT)
-    if name not in REGRESSIONS:
-        with ThreadPoolExecutor(1 if setting.quick else setting.jobs) as pool:
-            row |= zip(samplers.PEERS, pool.map(score, samplers.PEERS.values()), strict=True)
+    own = row[EXPORT].seconds
+    row[NUTS] = Score(max(NUTS_LIMIT * own, LEAST_LIMIT), was_stopped=True)
+    for chains in "sequential", "vectorized":
+        method = functools.partial(samplers.numpyro_nuts, method=chains)
+        if not (found := timed_peer(setting, name, method, row[NUTS].seconds)).was_stopped:
+            row[NUTS] = found
+    row[CHEES] = timed_peer(setting, name, samplers.chees, max(PEER_LIMIT * own, LEAST_LIMIT))
     print(name, *(f"{label}: {score}" for label, score in row.items()), sep=" | ", flush=True)
     return row
 
 
-def lead(row):
-    return row[NUTS].seconds / row[EXPORT].seconds
+def lead(row, label=NUTS):
+    return row[label].seconds / row[EXPORT].seconds
+
+
+def lead_at_equal_ess(row, label=NUTS):
+    """As if all our time after the fit grew with the effective draws, up to the peer's."""
+    fit, own, other = row[GUIDE].seconds, row[EXPORT], row[label]
+    return other.seconds / (fit + (own.seconds - fit) * np.maximum(other.ess / own.ess, 1))
+
+
+def names_for(setting):
+    return ["simulated"] if setting.quick else [*LOADERS]
 
 
 def report(setting):
-    names = ["simulated"] if setting.quick else [*structured_models.LOADERS, *REGRESSIONS]
-    rows = {}
-    for name in names:
-        rows[name] = measure(setting, name)
-        (setting.out / "structured.json").write_text(json.dumps(rows))
+    """Rows that an interrupted run has left in the output folder are kept."""
+    path = setting.out / "unfinished.json"
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    rows = {name: {k: Score(*v) for k, v in row.items()} for name, row in saved.items()}
+    for name in names_for(setting):
+        rows[name] = rows.get(name) or measure(setting, name)
+        path.write_text(json.dumps(rows, default=bool))
+    path.rename(setting.out / "structured.json")
     return tables(rows, setting.out)
 
 
-def tables(rows, out):
-    structured = [row for name, row in rows.items() if name not in REGRESSIONS]
-    by_method = {label: [row[label] for row in structured] for label in structured[0]}
-    plot(by_method, out / "structured.png")
+def standings(by_method):
     lines = [
-        [name, *(str(row.get(label, "")) for label in by_method)] for name, row in rows.items()
-    ]
-    for line, row in zip(lines, rows.values(), strict=True):
-        line[2] += "" if row[EXPORT].is_trusted else "; not `ok`"
-        line.insert(4, f"{'over ' * row[NUTS].was_stopped}{lead(row):.1f}")
-    header = ["Posterior", *by_method]
-    header.insert(4, "Ours is sooner by")
-    summary = [
         [
             label,
             *(sum(bool(within(s.errors, limits)) for s in scores) for limits in (NEAR, RIGHT)),
@@ -131,21 +127,51 @@ def tables(rows, out):
         ]
         for label, scores in by_method.items()
     ]
-    median = np.median([*map(lead, structured)])
+    return table(["Method", "Near", "Right", "Stopped", "Median seconds"], lines)
+
+
+def tables(rows, out):
+    by_method = {
+        label: [row[label] for row in rows.values()] for label in (GUIDE, EXPORT, NUTS, CHEES)
+    }
+    plot(by_method, out / "structured.png")
+    lines = [
+        [
+            name,
+            *(str(row[label]) for label in (EXPORT, NUTS, CHEES)),
+            f"{'over ' * row[NUTS].was_stopped}{lead(row):.1f}",
+            lead_at_equal_ess(row),
+        ]
+        for name, row in rows.items()
+    ]
+    medians = (
+        f"In the median we are {np.median([lead(row, label) for row in rows.values()]):.1f} times "
+        f"sooner than {label}, and "
+        f"{np.nanmedian([lead_at_equal_ess(row, label) for row in rows.values()]):.1f} "
+        "at equal ESS."
+        for label in (NUTS, CHEES)
+    )
+    header = ["Posterior", EXPORT, NUTS, CHEES, "Sooner than NUTS by", "At equal ESS"]
     return {
-        "standings": table(["Method", "Near", "Right", "Stopped", "Median seconds"], summary)
-        + f"\n\nIn the median, our export comes {median:.1f} times sooner than NUTS.",
+        "standings": "\n\n".join([standings(by_method), "\n".join(medians)]),
         "structured": table(header, lines),
     }
 
 
+def other_peers(setting):
+    def scores(method):
+        return [timed_peer(setting, name, method, LEAST_LIMIT) for name in names_for(setting)]
+
+    return {"other-peers": standings({label: scores(m) for label, m in samplers.OTHERS.items()})}
+
+
 def plot(by_method, path):
     figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
-    for (label, scores), marker in zip(by_method.items(), "^osDx+1", strict=True):
+    for (label, scores), marker in zip(by_method.items(), "^osx", strict=True):
         points = [(s.seconds, np.clip(s.mean_error, 0.01, 100)) for s in scores]
         axes.plot(*np.transpose(points), marker, label=label, alpha=0.85)
     axes.axhline(RIGHT[0], color="gray", linestyle="--", linewidth=0.8)
-    axes.set(xscale="log", yscale="log", xlim=(1, 500), ylim=(0.008, 130))
+    axes.set(xscale="log", yscale="log", xlim=(0.3, 500), ylim=(0.008, 130))
     axes.set(xlabel="seconds from a new process", ylabel="worst site's error of the mean, in sds")
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)

@@ -254,8 +254,3 @@ LOADERS = {
         lecturers,
     )
 }
-
-
-def load(name, folder):
-    model, args = LOADERS[name](folder)
-    return model, tuple(jnp.asarray(np.asarray(a)) for a in args)
