@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.batch_util import promote_batch_shape
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.compat import Message, is_stacked
+from numpyro_yoaso.core.layout import Shape
 from numpyro_yoaso.density.sites import WRAPPERS, base_distribution, batch_shape
 
 Sampler = Callable[..., np.ndarray]
@@ -35,8 +37,18 @@ _GAMMA_POISSON = (
 # On a CPU, JAX's rejection samplers take a second to compile and microseconds for each value.
 _ON_THE_HOST: dict[type, tuple[tuple[str, ...], Sampler]] = {
     dist.Poisson: (("rate",), _poisson),
-    dist.Gamma: (("concentration", "rate"), lambda rng, shape, rate: rng.gamma(shape) / rate),
-    dist.Beta: (("concentration1", "concentration0"), np.random.Generator.beta),
+    **dict.fromkeys(
+        (dist.Gamma, dist.Chi2),
+        (("concentration", "rate"), lambda rng, shape, rate: rng.gamma(shape) / rate),
+    ),
+    **dict.fromkeys(
+        (dist.Beta, dist.BetaProportion),
+        (("concentration1", "concentration0"), np.random.Generator.beta),
+    ),
+    dist.BetaBinomial: (
+        ("concentration1", "concentration0", "total_count"),
+        lambda rng, a, b, count: rng.binomial(count.astype(int), rng.beta(a, b)),
+    ),
     dist.StudentT: (
         ("df", "loc", "scale"),
         lambda rng, df, loc, scale: loc + scale * rng.standard_t(df),
@@ -50,6 +62,7 @@ _ON_THE_HOST: dict[type, tuple[tuple[str, ...], Sampler]] = {
         ),
     ),
 }
+_ZERO_INFLATED = ZeroInflatedProbs, ZeroInflatedLogits, dist.ZeroInflatedPoisson
 # These take any kind of key, and ours are quicker to compile.
 _BY_INVERSE_CDF = (
     dist.BernoulliLogits,
@@ -61,7 +74,14 @@ _BY_INVERSE_CDF = (
 
 def replicate(site: Message, key: jax.Array) -> jax.Array:
     fn = _restacked(site["fn"]) if is_stacked(site) else site["fn"]
-    base, shape = base_distribution(fn), batch_shape(site)
+    return _draw(fn, batch_shape(site), key)
+
+
+def _draw(fn: dist.Distribution, shape: Shape, key: jax.Array) -> jax.Array:
+    if type(base := base_distribution(fn)) in _ZERO_INFLATED:
+        gate_key, key = jax.random.split(key)
+        values = _draw(base.base_dist, shape + fn.event_shape, key)
+        return jnp.where(jax.random.uniform(gate_key, values.shape) < base.gate, 0, values)
     is_count = getattr(base.support, "is_discrete", True)
     if type(base) in _ON_THE_HOST and jax.default_backend() == "cpu":
         like = jax.ShapeDtypeStruct(

@@ -57,10 +57,12 @@ def _noise_given_winner(
     """Draws of the Gumbel noise, conditional on its having chosen `hard`."""
     # Category k arrives at time exp(-noise_k) / p_k, and the first to arrive wins. The winning
     # time is a unit exponential, and each loser arrives after a fresh exponential wait.
-    log_waits = -jax.random.gumbel(key, (num_draws, *hard.shape), hard.dtype)
-    log_winning_time = (hard * log_waits).sum(-1, keepdims=True)
-    log_waits = jnp.where(hard == 1, -jnp.inf, log_waits)
-    return -jnp.logaddexp(log_waits, log_probs + log_winning_time)
+    tiny = jnp.finfo(hard.dtype).tiny
+    waits = -jnp.log(jax.random.uniform(key, (num_draws, *hard.shape), hard.dtype, tiny))
+    winning_time = (hard * waits).sum(-1, keepdims=True)
+    # The winner's own probability may underflow, so it is kept as a log.
+    times = jnp.where(hard == 1, winning_time, waits + jnp.exp(log_probs) * winning_time)
+    return -jnp.log(times) - jnp.where(hard == 1, log_probs, 0)
 
 
 def _reinmax_surrogate(log_probs: jax.Array, hard: jax.Array, temperature: jax.Array) -> jax.Array:
