@@ -66,7 +66,7 @@ def costs_row(setting, name):
         kernel = kind(model, AutoNormal(model), Adam(0.01), Trace_ELBO())
         state, first = timed(kernel.init, KEY, *args)
         first += timed(jax.jit(kernel.update), state, *args)[1]
-        scan = run = fastest(stock_loop(kernel, args, steps), state)
+        scan = run = fastest(stock_loop(kernel, args, steps), state, repeats=10)
         if kind is not SVI:
             options = {"init_state": state, "progress_bar": False}
             short, long = (fastest(kernel.run, KEY, n, *args, **options) for n in (1, 4 * steps))

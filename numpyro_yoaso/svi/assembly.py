@@ -75,7 +75,9 @@ class Assembly:
         settings, loss, optim = parts.settings, parts.loss, parts.optim
         overrides = isinstance(loss, QMC_ELBO) and "draws" not in settings.given
         sequence = loss.sequence if overrides else settings.draws
-        if sequence == "iid" and optim is not None and settings.acceptance != "paired":
+        # Threefry is slow, and is kept only where the steps can be those of NumPyro's `SVI`.
+        is_stock = optim is not None and settings.acceptance != "paired" and not settings.shrinkage
+        if sequence == "iid" and is_stock:
             sequence = "svi"
         particles = getattr(loss, "num_particles", 1)
         self.preconditioner = Preconditioner(setup.geometry)
