@@ -34,7 +34,8 @@ def signature(value):
 
 def markdown(docstring):
     """Google-style sections as lists."""
-    text = re.sub(r"\n {8}", " ", docstring)
+    text = re.sub(r"\n\nExample:\n(    >>>.*)(\n    .*)*", "", docstring)
+    text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"^ {4}([\w*]+): ", r"- `\1`: ", text, flags=re.M)
     text = re.sub(r"^(\w+):$", r"**\1**\n", text, flags=re.M)
     return re.sub(r"^ {4}", "", text, flags=re.M)
