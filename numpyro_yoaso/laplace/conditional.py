@@ -117,7 +117,9 @@ class Conditionals:
         """
         cost = self.coordinates.gradients.cost * (1 if at.roughness > _ROUGH else 40)
         if self.form.num_sparse or self.size > most_for_stein(cost):
-            is_overfitted = is_a_mode and len(at.hyper) and at.misfit > self.size / 2
+            # With entries cut, a misfit stays in any case.
+            is_gross = at.misfit > self.size / 2 and not self.form.cut
+            is_overfitted = is_a_mode and len(at.hyper) and is_gross
             return self._with(2 * LANES) if is_overfitted else self
         return self._with(max(_DRAWS_A_LATENT * self.size, 4 * LANES * (at.roughness > _ROUGH)))
 

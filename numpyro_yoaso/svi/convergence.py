@@ -193,14 +193,11 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
         # The error of an average of so few noisy steps would fail the test.
         is_hopeless = np.sum(tuner.noise / (tuner.visits + 1)) > 4 * aim and taken < _LONG_RUN
         is_drifting = drift.goes_on(loop.state)
-        if geometry.weights:
+        is_idle = False
+        if geometry.weights:  # A network's gradient alone can look settled.
             gains.append(estimator.difference(earlier, x, estimator.draws_for_a_test(taken)))
-            # The tolerance of a network's fit is far below what its weights overfit.
-            is_idle = max(gains[-2:]) < _IDLE * tolerance and gains[-1] < max(gains[-2], tolerance)
-            if is_idle and taken >= _FIRST_IDLE and not is_drifting:
-                return _idle(gains[-1] / geometry.num_weights, taken)
-            if gains[-1] > tolerance and not is_last:  # Its gradient alone can look settled.
-                continue
+            is_idle = _are_slight(gains, tolerance) and taken >= _FIRST_IDLE and not is_drifting
+            is_last, is_drifting = is_last or is_idle, is_drifting or gains[-1] > tolerance
         if has_levels and level_gain > aim:
             level_gain, x = _levelled(estimator, x)
             if level_gain > max(_LEVEL_GAIN, aim):
@@ -234,9 +231,16 @@ def fit_self_tuned(estimator: Estimator, goal: Goal, is_smooth: bool) -> Outcome
             is_close &= not level_gain > max(_LEVEL_GAIN, aim)
         if is_close and not is_drifting:
             return impossible_draws(loop) or CONVERGED._replace(gap=estimate)
+        if is_idle:
+            return _idle(gains[-1] / geometry.num_weights, taken)
         if not is_patient:
             return out_of_patience(estimate)
     return impossible_draws(loop) or out_of_steps(max_steps, estimate, tolerance)
+
+
+def _are_slight(gains: list[float], tolerance: float) -> bool:
+    """Whether a network's last gains fall, and are far below what its weights overfit."""
+    return max(gains[-2:]) < _IDLE * tolerance and gains[-1] < max(gains[-2], tolerance)
 
 
 def _idle(gain: float, steps: int) -> Outcome:

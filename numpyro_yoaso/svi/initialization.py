@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import jax
 import jax.numpy as jnp
@@ -87,8 +87,7 @@ class Initialization:
     def transforms(self) -> dict[str, Transform]:
         return self.constrain_fn.args[0]
 
-    @property
-    def weights(self) -> tuple[str, ...]:
+    def weights(self, others: Container[str]) -> tuple[str, ...]:
         """A network's parameters: trees, or matrices and their biases that no latent is like."""
         latents = [s["value"] for s in self.guide_trace.values() if is_latent(s)]
         shapes, sizes = {*map(jnp.shape, latents)}, {*self.subsampled.values()}
@@ -97,6 +96,7 @@ class Initialization:
             name: jnp.ndim(value)
             for name, value in self.params.items()
             if name not in trees
+            and name not in others
             and isinstance(self.transforms[name], IdentityTransform)
             and not (jnp.shape(value) in shapes or sizes & {*jnp.shape(value)})
         }

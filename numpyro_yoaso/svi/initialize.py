@@ -13,13 +13,12 @@ from numpyro.distributions.transforms import (
     ExpTransform,
     IdentityTransform,
     SoftplusTransform,
-    Transform,
 )
 from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from numpyro_yoaso.core.chunks import chunk_size_for
 from numpyro_yoaso.core.compat import is_transforming
-from numpyro_yoaso.core.layout import Layout, Params
+from numpyro_yoaso.core.layout import Layout
 from numpyro_yoaso.density import faults
 from numpyro_yoaso.density.arguments import map_arguments, named_arrays
 from numpyro_yoaso.density.description import describe
@@ -77,7 +76,7 @@ def _initialize(
         parts = parts.but(loss=loss)
     found.check(parts.loss)
     params, description = found.params, describe(found.model_trace)
-    geometry = geometry_of(guide, params, found.transforms, found.subsampled, found.weights)
+    geometry = geometry_of(guide, found)
     reading = guide.reading if isinstance(guide, AutoMixed) else None
     drawn = sum(np.size(site["value"]) for site in sample_sites(found.guide_trace))
     values = (
@@ -107,14 +106,9 @@ def _initialize(
     return assembly, parts.call(Step.start_at, assembly.step, x, found.mutable_state, found.rng_key)
 
 
-def geometry_of(
-    guide: Callable,
-    params: Params,
-    transforms: dict[str, Transform],
-    subsampled: dict[str, int],
-    weights: tuple[str, ...],
-) -> Geometry:
-    """The natural coordinates of `params`."""
+def geometry_of(guide: Callable, found: Initialization) -> Geometry:
+    """The natural coordinates of the parameters."""
+    params, transforms, subsampled = found.params, found.transforms, found.subsampled
 
     def transformed_by(kind: type | UnionType) -> tuple[str, ...]:
         return tuple(name for name in params if isinstance(transforms[name], kind))
@@ -122,7 +116,8 @@ def geometry_of(
     layout, blocks, parts = Layout.of(params), [*blocks_of(guide, params)], [*parts_of(guide)]
     positive = transformed_by(ExpTransform | SoftplusTransform)
     # A low-rank guide's scales are only a part of its standard deviations.
-    partial = [f"{p.prefix}_scale" for p in parts if isinstance(p, AutoLowRankMultivariateNormal)]
+    low_rank = [p for p in parts if isinstance(p, AutoLowRankMultivariateNormal)]
+    partial = [f"{p.prefix}_scale" for p in low_rank]
     scales = [b for b in blocks if b.scale in positive and b.scale not in partial]
     readings = [part.reading for part in parts if isinstance(part, AutoMixed) and part.reading]
     shapes = zip(layout.names, layout.shapes, strict=True)
@@ -135,6 +130,8 @@ def geometry_of(
         tuple(block.loc for block in blocks),
         transformed_by(IdentityTransform),
         positive,
-        tuple(name for name in weights if name not in {block.loc for block in blocks}),
+        found.weights(
+            {block.loc for block in blocks} | {f"{p.prefix}_cov_factor" for p in low_rank}
+        ),
         bool(subsampled),
     )

@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
+from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 from pytest import approx
 
 import numpyro_yoaso as yo
@@ -62,3 +63,13 @@ def test_the_exchangeable_scales_of_a_factorization_end_level():
     kernel = yo.YOASOVI(model, yo.AutoMixed(model, max_full_rank=0))
     found = kernel.guide.median(fit(kernel, rows, RNG.normal((u * v).sum(1), 0.5)).params)
     assert [found["scale_u"], found["scale_v"]] == approx([0.7, 0.7], rel=0.15)
+
+
+def test_a_low_rank_guide_is_no_network():
+    scale = np.linspace(50, 100, 400)
+
+    def model():
+        sample("x", dist.Normal(0, scale).to_event())
+
+    kernel = yo.YOASOVI(model, AutoLowRankMultivariateNormal(model, rank=1))
+    assert kernel.guide.get_posterior(fit(kernel).params).variance == approx(scale**2, rel=0.3)
