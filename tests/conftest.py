@@ -1,5 +1,3 @@
-import os
-
 import jax
 import matplotlib
 import numpy as np
@@ -10,8 +8,20 @@ import numpyro_yoaso as yo
 matplotlib.use("Agg")
 # The models here are tiny, so nearly all their time would go to optimizing the compiled code.
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # These emitters compile faster, and later releases lack them.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+
+
+@pytest.fixture
+def optimized():
+    """For a test that runs for longer than it compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(params=[yo.YOASOVI, yo.QMCSVI, yo.JamesSteinSVI], ids=lambda kind: kind.__name__)

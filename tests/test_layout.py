@@ -48,6 +48,6 @@ def test_the_dependencies_are_what_is_imported():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"\w+", line)[0] for line in project["dependencies"]}
     used = {parts[0] for parts in imports(PACKAGE)} - sys.stdlib_module_names
-    # ArviZ 1.x brings arviz_stats.
+    # ArviZ brings arviz_stats.
     assert used - declared == {"numpyro_yoaso", "arviz_stats"}
-    assert declared - used == {"h5netcdf", "h5py"}  # which ArviZ 1.x saves with, but leaves out
+    assert declared - used == {"arviz", "h5netcdf", "h5py"}  # ArviZ saves with the last two

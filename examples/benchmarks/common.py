@@ -55,7 +55,7 @@ class Setting:
         """`function(self, item)` for each item, each in a fresh process unless the run is quick."""
         if self.quick:
             return [function(self, item) for item in items]
-        # One thread each. With more, jaxlib 0.10.2 can deadlock in Pathfinder's linear algebra.
+        # One thread each. With more, jaxlib can deadlock in Pathfinder's linear algebra.
         os.environ["PJRT_NPROC"] = "1"
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(self.jobs, context, max_tasks_per_child=1) as pool:

@@ -153,5 +153,5 @@ def trials(name, seeds):
         truths = marginals(kind, d)
         ours = [data.posterior[latent].values for latent in "ab"]
         exact = [rng.choice(grid, ours[0].size, p=masses) for grid, masses in truths]
-        found = (np.max([*map(errors, each, truths)], 0) for each in (ours, exact))
+        found = (np.max([*map(errors, each, truths, strict=True)], 0) for each in (ours, exact))
         yield bool(data.attrs["ok"]), *found

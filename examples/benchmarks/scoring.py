@@ -4,7 +4,7 @@ import json
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
+from numpyro import handlers, validation_enabled
 from numpyro.diagnostics import effective_sample_size
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_feasible
@@ -34,7 +34,9 @@ def unconstrained(model, args, draws):
     """Each latent's draws on that scale, one in a row."""
     start = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_feasible)
     found = {}
-    for name, site in handlers.trace(start).get_trace(*args).items():
+    with validation_enabled(False):  # Only the supports matter here.
+        sites = handlers.trace(start).get_trace(*args)
+    for name, site in sites.items():
         if site["type"] == "sample" and not site["is_observed"]:
             free = np.asarray(biject_to(site["fn"].support).inv(draws[name]), float)
             found[name] = free.reshape(len(free), -1)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from numpyro_yoaso.core import keys, points
 from numpyro_yoaso.core.chunks import chunk_size_for, in_batches, in_lanes
 from numpyro_yoaso.core.staging import Compiler, shapes_of
 
-T = TypeVar("T")
 _USUAL_DRAWS = 1000
 CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_SHARE = 0.8  # of what is available, that an output may fill
@@ -26,7 +25,7 @@ def _in_lanes(one: Callable, *inputs: Any) -> Any:
     return in_lanes(one)(*inputs)
 
 
-def for_each_draw(
+def for_each_draw[T](
     call: Compiler, one: Callable[..., T], width: int, *like: object
 ) -> Callable[..., Iterator[T]]:
     """`one`, a pytree, for each row of its arguments. It starts to compile at once.
@@ -39,7 +38,7 @@ def for_each_draw(
     return functools.partial(in_batches, program, size)
 
 
-def each_draw(
+def each_draw[T](
     call: Compiler, one: Callable[..., T], width: int, chunks: Iterable[tuple[object, ...]]
 ) -> Iterator[T]:
     """The same for each row of each chunk."""
@@ -49,7 +48,7 @@ def each_draw(
         yield from program(*inputs)
 
 
-def collect(chunks: Iterable[T], count: int, bar: tqdm) -> T:
+def collect[T](chunks: Iterable[T], count: int, bar: tqdm) -> T:
     """Write the chunks into their final arrays, so that nothing is held twice."""
     arrays: Any = None
     for chunk in chunks:

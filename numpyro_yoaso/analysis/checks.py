@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,18 +13,16 @@ from numpyro.primitives import Messenger
 from numpyro_yoaso.core.compat import Message
 from numpyro_yoaso.core.keys import words_of
 from numpyro_yoaso.core.layout import Shape
-from numpyro_yoaso.core.options import check_no_collision, is_key
+from numpyro_yoaso.core.options import check_no_collision, is_key, signature_of
 from numpyro_yoaso.density.arguments import model_call
 from numpyro_yoaso.density.density import Traced
 from numpyro_yoaso.density.description import Description, describe
 from numpyro_yoaso.density.sites import Trace
 
-Function = TypeVar("Function", bound=Callable)
-
 PASS_THE_DATA = "Pass the kernel that made this result, and the arguments that were fitted."
 
 
-def takes_a_fit(function: Function) -> Function:
+def takes_a_fit[Function: Callable](function: Function) -> Function:
     """Let `function(kernel, result, *args, ...)` take a state too, and check its arguments."""
     parameters = inspect.signature(function).parameters.values()
     options = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
@@ -38,7 +36,7 @@ def takes_a_fit(function: Function) -> Function:
                 f"{function.__name__} takes a kernel and the result of its run or fit, "
                 f"not {type(kernel).__name__} and {type(result).__name__}."
             )
-        signature = inspect.signature(kernel.model)
+        signature = signature_of(kernel.model)
         given = {*signature.bind_partial(*args).arguments, *kernel.static_kwargs}
         check_no_collision(kernel.model, sorted(options & kwargs.keys() - given), function.__name__)
         with model_call(kernel.model, args, kwargs | kernel.static_kwargs):

@@ -21,7 +21,7 @@ class Verdict(enum.StrEnum):
     POOR = "poor"
 
     @classmethod
-    def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+    def worst(cls, verdicts: Iterable[Verdict]) -> Verdict:
         return max(verdicts, key=[*cls].index)
 
     def __repr__(self) -> str:

@@ -46,7 +46,7 @@ class Doubt(enum.Enum):
     )
 
 
-def where_it_diverged(found: "Posterior") -> str:
+def where_it_diverged(found: Posterior) -> str:
     """If that was for want of a gradient or a density: in which sites, and near what values."""
     if not found.chains or found.chains.is_calm or not found.packing:
         return ""
@@ -69,7 +69,7 @@ def where_it_diverged(found: "Posterior") -> str:
 
 
 def doubts_about(
-    fitted: Fitted, found: "Posterior", is_converged: bool | None, rng_key: jax.Array
+    fitted: Fitted, found: Posterior, is_converged: bool | None, rng_key: jax.Array
 ) -> dict[str, Doubt]:
     """By site, the first that applies."""
     where, chains, description = found.survey, found.chains, fitted.traced.description

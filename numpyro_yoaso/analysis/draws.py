@@ -163,7 +163,7 @@ class TracedGuide(NamedTuple):
         return self.program.shapes["value"]
 
     @classmethod
-    def of(cls, call: Compiler, guide: Callable, run: ModelRun) -> "TracedGuide":
+    def of(cls, call: Compiler, guide: Callable, run: ModelRun) -> TracedGuide:
         # Called as a guide, AutoLaplaceApproximation yields only its mode.
         laplace = (part for part in parts_of(guide) if isinstance(part, AutoLaplaceApproximation))
         normals = {latent_site_name(part): part.get_posterior(run.fixed) for part in laplace}

@@ -30,7 +30,6 @@ from numpyro_yoaso.chains.mixing import NUM_CHAINS, NUM_DRAWS, SMALL_SITE, mixin
 from numpyro_yoaso.chains.rounds import Budget
 from numpyro_yoaso.core import keys
 from numpyro_yoaso.core.chunks import total
-from numpyro_yoaso.core.compat import arviz_container
 from numpyro_yoaso.core.errors import warn_of_draws
 from numpyro_yoaso.core.options import check_count, check_flags, deadline_after
 from numpyro_yoaso.core.results import Result
@@ -69,7 +68,7 @@ def to_arviz(
     resample: bool = False,
     progress_bar: bool = True,
     **kwargs: Any,
-) -> Any:
+) -> xarray.DataTree:
     """A fit's posterior draws in ArviZ's own container, corrected by chains where they ran.
 
     The groups are `posterior`, `log_likelihood`, `posterior_predictive`, `observed_data`,
@@ -99,9 +98,6 @@ def to_arviz(
             resampling, in place of chains. Some draws may then appear more than once.
         progress_bar: Whether to show progress.
         **kwargs: The keyword arguments that were fitted.
-
-    Returns:
-        An `arviz.InferenceData` under ArviZ 0.x, and an `xarray.DataTree` under ArviZ 1.x.
 
     Raises:
         ValueError: If the data are missing or have other shapes than were fitted, or if
@@ -198,7 +194,8 @@ def to_arviz(
         )
     datasets["posterior"].attrs[ATTRIBUTE] = Record.of(traced, coords or {}).as_text()
     datasets = {name: data for name, data in datasets.items() if data}
-    return arviz_container(datasets, attrs | {"distinct_draws": draws.num_distinct})
+    root = xarray.Dataset(attrs=attrs | {"distinct_draws": draws.num_distinct})
+    return xarray.DataTree.from_dict({"/": root, **datasets})
 
 
 class _Chosen(NamedTuple):

@@ -38,7 +38,7 @@ class Fates(NamedTuple):
         replaced: Collection[str],
         extend: Collection[str],
         redraw: Collection[str],
-    ) -> "Fates":
+    ) -> Fates:
         """`replaced` has the arguments whose shape is the fitted one, but not their values."""
         description = traced.description
         known = {*description.latents, *description.names_of("plate")}

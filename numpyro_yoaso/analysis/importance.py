@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from numpyro_yoaso.analysis.draws import GuideDraws, HostArrays
-from numpyro_yoaso.core.compat import pareto_khat, pareto_smooth
+from numpyro_yoaso.core.compat import pareto_khat
 
 DRAWS_PER_REPEAT = 2000
 _TIME_TO_WEIGH = 1e8  # nanoseconds for one estimate, going by the trace
@@ -67,8 +67,10 @@ def estimate_log_evidence(log_weights: np.ndarray, khat: float) -> tuple[float, 
 
 def resample_indices(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Indices chosen in proportion to the smoothed weights, in random order."""
-    # ArviZ refuses a tail of tied weights.
-    cumulative = np.cumsum(np.exp(pareto_smooth(_jitter(log_weights, 1e-3, rng))))
+    from arviz_stats.base import array_stats  # slow to import
+
+    # ArviZ negates what it is given, and refuses a tail of tied weights.
+    cumulative = np.cumsum(np.exp(array_stats.psislw(-_jitter(log_weights, 1e-3, rng))[0]))
     # Evenly spaced points repeat a draw only when its weight demands it.
     points = (rng.uniform() + np.arange(count)) / count
     return rng.permutation(np.searchsorted(cumulative, points * cumulative[-1]))

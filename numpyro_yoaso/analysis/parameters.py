@@ -53,7 +53,7 @@ def _at(
     return terms, pull(jnp.ones_like(terms))[0]
 
 
-def are_at_their_best(fitted: Fitted, found: "Posterior", rng_key: jax.Array) -> bool:
+def are_at_their_best(fitted: Fitted, found: Posterior, rng_key: jax.Array) -> bool:
     """Half of the posterior's draws give a direction, and the other half weigh steps along it."""
     draws, run = fitted.draws, fitted.traced.run
     layout = Layout.of({n: fitted.params[n] for n in fitted.traced.description.names_of("param")})

@@ -1,5 +1,7 @@
 """Pictures of how a fit went, and of how its guide compares with the posterior."""
 
+from __future__ import annotations  # Matplotlib is imported only to draw.
+
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,7 @@ STOP_MARKERS = {True: ("o", "converged"), False: ("X", "not converged"), None: (
 
 def plot_fit(
     *results: SVIRunResult | Sequence[SVIRunResult] | Mapping[str, SVIRunResult],
-) -> "Figure":
+) -> Figure:
     """Plot the loss, the acceptance rate and the step size, and mark where each fit stopped.
 
     The loss is measured from the lowest final loss, on a scale that is linear near zero and
@@ -110,7 +112,7 @@ def _smooth(values: Any, shortest: int) -> tuple[np.ndarray, np.ndarray]:
     return np.array(ends[1:]), np.array([w.mean() if len(w) else np.nan for w in windows])
 
 
-def _plot_stages(ax: "Axes", built: dict[str, Result]) -> None:
+def _plot_stages(ax: Axes, built: dict[str, Result]) -> None:
     for number, (label, result) in enumerate(built.items()):
         best = max(max(stage.elbos) for stage in result.stages)
         for i, (name, gradients, elbos) in enumerate(result.stages):
@@ -132,7 +134,7 @@ def _plot_stages(ax: "Axes", built: dict[str, Result]) -> None:
     ax.legend(lines, texts, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
 
 
-def _plot_losses(ax: "Axes", labelled: dict[str, Any]) -> None:
+def _plot_losses(ax: Axes, labelled: dict[str, Any]) -> None:
     curves = [_smooth(result.losses, shortest=1) for result in labelled.values()]
     finals = [curve[np.isfinite(curve)][-1] for _, curve in curves if np.isfinite(curve).any()]
     reference = min(finals, default=0.0)
@@ -157,7 +159,7 @@ def _plot_losses(ax: "Axes", labelled: dict[str, Any]) -> None:
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
 
 
-def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> "Figure":
+def plot_sites(report: Diagnosis, var_names: Sequence[str] | None = None) -> Figure:
     """Plot the guide against the corrected draws, one panel a site, on the unconstrained scale.
 
     A site of one entry gets two histograms. A larger one gets each entry's 90% interval under the

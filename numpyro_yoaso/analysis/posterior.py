@@ -63,7 +63,7 @@ class Posterior:
     no_chains: str = ""
     seconds_needed: float = 0.0
 
-    def but(self, **changes: Any) -> "Posterior":
+    def but(self, **changes: Any) -> Posterior:
         return dataclasses.replace(self, **changes)
 
 
@@ -85,7 +85,7 @@ class Request(NamedTuple):
         refine: bool | None,
         num_samples: int | None,
         max_seconds: float | None,
-    ) -> "Request":
+    ) -> Request:
         # The state keeps the rivals, so they are known without the rest of a result.
         frame, converged = getattr(result.state, "frame", None), getattr(result, "converged", None)
         rivals = frame.rivals.names if frame else ()

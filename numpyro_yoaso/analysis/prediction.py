@@ -23,7 +23,6 @@ from numpyro_yoaso.analysis.placement import Matching
 from numpyro_yoaso.analysis.prediction_plan import Prediction
 from numpyro_yoaso.analysis.record import ATTRIBUTE, Record, checksum
 from numpyro_yoaso.analysis.saved import params_from
-from numpyro_yoaso.core.compat import arviz_container, arviz_groups
 from numpyro_yoaso.core.errors import warn_of_draws
 from numpyro_yoaso.core.layout import Args, Kwargs, Params
 from numpyro_yoaso.core.options import check_no_collision, is_key
@@ -46,7 +45,7 @@ _HOW_TO_ASK_FOR_LESS = (
 
 def predict(
     model: Callable,
-    data: Any,
+    data: xarray.DataTree,
     /,
     *args: Any,
     extend: Sequence[str] = (),
@@ -58,7 +57,7 @@ def predict(
     factors: Factors | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
-) -> Any:
+) -> xarray.DataTree:
     """Run the model on new inputs, once for each draw of a saved fit.
 
     It needs no kernel, no guide and no training data. If the new inputs include outcomes, the group
@@ -82,7 +81,7 @@ def predict(
         **kwargs: The model's new keyword arguments.
 
     Returns:
-        A container like `data`, with the group `predictions`, paired draw by draw with `posterior`.
+        A copy of `data` with the group `predictions`, paired draw by draw with `posterior`.
 
     Raises:
         ValueError: If a latent or parameter is missing from `data`, or a table's columns have
@@ -91,9 +90,9 @@ def predict(
         IndexError: If an index is past the end of what it indexes, or a code is negative.
         MemoryError: Before any draw is made, if the output would not fit in memory.
     """
-    groups = arviz_groups(data)
-    if not callable(model) or "posterior" not in groups:
+    if not (callable(model) and isinstance(data, xarray.DataTree) and "posterior" in data.children):
         raise TypeError("predict takes the model, then what to_arviz returned, then new arguments.")
+    groups = {name: node.to_dataset() for name, node in data.children.items()}
     options = {"coords": coords, "dims": dims, "var_names": var_names, "rng_key": rng_key}
     check_no_collision(model, [name for name, v in options.items() if v is not None], "predict")
     extend, redraw = ([names] if isinstance(names, str) else names for names in (extend, redraw))
@@ -151,7 +150,7 @@ def predict(
     for name, own in arrays.items():
         if own:
             groups[name] = labels.dataset(own, chains).assign_coords(samples)
-    return arviz_container(groups, dict(data.attrs))
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=data.attrs), **groups})
 
 
 def _traced(model: Callable, args: Args, kwargs: Kwargs, groups: Groups) -> Traced:

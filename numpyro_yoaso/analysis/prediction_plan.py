@@ -35,7 +35,7 @@ class Prediction:
     terms: dict[str, tuple[str, ...]]
 
     @classmethod
-    def plan(cls, call: Compiler, traced: Traced, fates: Fates, factors: Factors) -> "Prediction":
+    def plan(cls, call: Compiler, traced: Traced, fates: Fates, factors: Factors) -> Prediction:
         description, scored = traced.description, None
         is_strict = bool(description.of_kind("observed"))
         if terms := with_data(traced, likelihood_terms(description, factors, is_strict)):

@@ -46,7 +46,7 @@ class Record(NamedTuple):
     labelled: list[str]
 
     @classmethod
-    def of(cls, traced: Traced, labelled: Collection[str] = ()) -> "Record":
+    def of(cls, traced: Traced, labelled: Collection[str] = ()) -> Record:
         given = traced.run.model, traced.run.args, traced.run.kwargs
         frames = ((n, v) for n, v in named_leaves(*given).items() if isinstance(v, pd.DataFrame))
         return cls(
@@ -64,11 +64,11 @@ class Record(NamedTuple):
         return json.dumps(self._asdict())
 
     @classmethod
-    def from_text(cls, text: str) -> "Record":
+    def from_text(cls, text: str) -> Record:
         return cls(**json.loads(text))
 
     def check_tables(
-        self, new: "Record", outcomes: Collection[str], matched: Collection[list[str]]
+        self, new: Record, outcomes: Collection[str], matched: Collection[list[str]]
     ) -> None:
         """`matched` has the labels of each dimension that is matched by label."""
         for name in self.columns.keys() & new.columns.keys():
@@ -88,7 +88,7 @@ class Record(NamedTuple):
                     "them as coords to both to_arviz and predict."
                 )
 
-    def replaced(self, new: "Record") -> set[str]:
+    def replaced(self, new: Record) -> set[str]:
         """The arrays that have other values in the same shape."""
         pairs = ((n, old, new.arrays[n]) for n, old in self.arrays.items() if n in new.arrays)
         return {name for name, old, now in pairs if old[0] != now[0] and old[1:] == now[1:]}

@@ -58,7 +58,7 @@ class Refinement:
     gradients: Gradients
 
     @classmethod
-    def of(cls, fitted: Fitted) -> "Refinement":
+    def of(cls, fitted: Fitted) -> Refinement:
         draws, joint = fitted.draws, joint_for_chains(fitted)
         if isinstance(draws, MappedDraws):
             return cls(fitted, joint, draws.packing, draws.gradients)

@@ -107,7 +107,7 @@ class Diagnosis:
         draws: GuideDraws,
         result: SVIRunResult,
         deviance: Callable[[], tuple[float, float]],
-    ) -> "Diagnosis":
+    ) -> Diagnosis:
         """Put the record of a fit and its posterior together."""
         weights, samplers = posterior.weights, posterior.samplers
         record = posterior.survey.record if posterior.survey else Record.none(0)

@@ -46,9 +46,8 @@ class Survey(NamedTuple):
     def samplers(self, rng_key: jax.Array) -> tuple[Sampler, ...]:
         """Empty if any mode's cannot start."""
         rngs = np.random.default_rng([*words_of(rng_key), 2]).spawn(len(self.targets))
-        found = [
-            *filter(None, map(Sampler.start, self.targets, (s.reaches for s in self.shelves), rngs))
-        ]
+        reaches = (s.reaches for s in self.shelves)
+        found = [*filter(None, map(Sampler.start, self.targets, reaches, rngs, strict=True))]
         return tuple(found) if len(found) == len(self.targets) else ()
 
 

@@ -23,7 +23,7 @@ def _names(names: Sequence[str]) -> str:
     return f"{len(names)} sites, which the report lists first"
 
 
-def worst_first(report: "Diagnosis") -> dict[str, SiteReport]:
+def worst_first(report: Diagnosis) -> dict[str, SiteReport]:
     def badness(name: str) -> tuple[float, ...]:
         site = report.sites[name]
         figures = (
@@ -37,7 +37,7 @@ def worst_first(report: "Diagnosis") -> dict[str, SiteReport]:
     return {name: report.sites[name] for name in sorted(report.sites, key=badness)}
 
 
-def _unmixed(report: "Diagnosis") -> dict[str, SiteReport]:
+def _unmixed(report: Diagnosis) -> dict[str, SiteReport]:
     return {name: site for name, site in worst_first(report).items() if site.has_mixed is False}
 
 
@@ -45,13 +45,13 @@ def _is_near(site: SiteReport) -> bool:
     return site.rhat <= _NEAR_RHAT and site.ess >= ENOUGH_ESS / 4
 
 
-def _doubts(report: "Diagnosis") -> dict[Doubt, str]:
+def _doubts(report: Diagnosis) -> dict[Doubt, str]:
     """With their sites' names."""
     found = {doubt: [n for n, own in report.doubts.items() if own is doubt] for doubt in Doubt}
     return {doubt: _names(names) for doubt, names in found.items() if names}
 
 
-def _starts(report: "Diagnosis") -> str:
+def _starts(report: Diagnosis) -> str:
     if not report.num_starts:
         return "none looked for other modes"
     text = f"{report.num_starts:,}, which found "
@@ -62,7 +62,7 @@ def _starts(report: "Diagnosis") -> str:
     return text + f"{1 + len(gaps)} modes; the second is {gaps[0]:,.1f} nats below the best"
 
 
-def finding(report: "Diagnosis") -> str:
+def finding(report: Diagnosis) -> str:
     if doubts := _doubts(report):
         return "; ".join(doubt.value[0].format(names) for doubt, names in doubts.items())
     if report.verdict == Verdict.CORRECTED:
@@ -91,7 +91,7 @@ def finding(report: "Diagnosis") -> str:
     return f"the guide covers the posterior, but is {report.kl:.2f} nats from it"
 
 
-def advice(report: "Diagnosis") -> tuple[str, ...]:
+def advice(report: Diagnosis) -> tuple[str, ...]:
     if report.verdict == Verdict.CORRECTED and report.ok:
         return ()
     steps, unmixed = [], _unmixed(report)
@@ -133,7 +133,7 @@ def _word(site: SiteReport) -> str:
     return words.get(site.verdict, site.verdict)
 
 
-def _table(report: "Diagnosis") -> list[str]:
+def _table(report: Diagnosis) -> list[str]:
     """Every site that failed, and the worst of the others."""
     sites = worst_first(report)
     shown = [*sites][: max(_ROWS, sum(site.verdict == Verdict.POOR for site in sites.values()))]
@@ -151,7 +151,7 @@ def _with_error(value: float, error: float) -> str:
     return f"{value:.3f} (se {error:.3f})" if math.isfinite(value) else f"{value}"
 
 
-def summary(report: "Diagnosis") -> str:
+def summary(report: Diagnosis) -> str:
     progress = "yes" if report.converged else f"no: {report.status.removeprefix('not converged: ')}"
     if report.converged is None:
         progress = "not tested" + "; the loss was still falling" * report.still_improving

@@ -6,7 +6,7 @@ the density needs small steps (Shahbaba et al., 2014), and under a good map litt
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from numpyro_yoaso.laplace.transport import Table
 
 # A path ends early once its energies span more than this. The reversed path then does so too.
 STABLE_RANGE = 3.0
-
-T = TypeVar("T")
 
 
 class State(NamedTuple):
@@ -48,12 +46,12 @@ class End(NamedTuple):
 
 
 # Asks for one path after another, and is sent the end of each.
-Lane = Generator[Path, End, T]
+type Lane[T] = Generator[Path, End, T]
 
 
 def states_at(target: Target, metric: Metric, places: np.ndarray) -> list[State]:
     potentials, forces = metric.evaluate(target, places)
-    return [*map(State, places, forces, potentials)]
+    return [*map(State, places, forces, potentials, strict=True)]
 
 
 class Flight(NamedTuple):

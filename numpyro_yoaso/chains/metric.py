@@ -30,7 +30,7 @@ class Bends(NamedTuple):
     slopes: np.ndarray
 
     @classmethod
-    def learn(cls, draws: np.ndarray, straight: np.ndarray) -> "Bends | None":
+    def learn(cls, draws: np.ndarray, straight: np.ndarray) -> Bends | None:
         if len(draws) < _DRAWS_TO_BEND:
             return None
         quantiles = np.sort(draws, 0)[(ndtr(KNOTS[1:] - 0.5) * len(draws)).astype(int)]
@@ -68,14 +68,14 @@ class Metric(NamedTuple):
     bends: Bends | None = None
 
     @classmethod
-    def unit(cls, size: int, dtype: np.dtype) -> "Metric":
+    def unit(cls, size: int, dtype: np.dtype) -> Metric:
         zeros = np.zeros(size, dtype)
         return cls(zeros, zeros + 1, np.zeros((0, size), dtype), zeros[:0])
 
     @classmethod
     def learn(
         cls, draws: np.ndarray, grads: np.ndarray, straight: Sequence[int] = ()
-    ) -> tuple["Metric", np.ndarray]:
+    ) -> tuple[Metric, np.ndarray]:
         """With the noise that it takes to those draws. The entries `straight` get no bend."""
         dtype, bends = draws.dtype, Bends.learn(draws, np.array(straight, int))
         draws, grads = draws.astype(float), np.nan_to_num(grads.astype(float), posinf=0, neginf=0)
@@ -117,7 +117,7 @@ class Metric(NamedTuple):
             positions[:, entries] = medians + warp(positions[:, entries], slopes)[0]
         return positions
 
-    def padded(self) -> "Metric":
+    def padded(self) -> Metric:
         """The same, in one of two sets of shapes, so that few programs are compiled."""
         size, dtype = len(self.scale), self.scale.dtype
         count = _FEW_DIRECTIONS if len(self.stretches) <= _FEW_DIRECTIONS else _MOST_DIRECTIONS

@@ -67,7 +67,7 @@ class Sampler:
     @classmethod
     def start(
         cls, target: Target, reaches: dict[int, float], rng: np.random.Generator
-    ) -> "Sampler | None":
+    ) -> Sampler | None:
         """At draws of the map that have a density. None if hardly any do.
 
         Half are those of most weight, so that a narrow peak within the map cannot go unnoticed.
@@ -97,7 +97,7 @@ class Sampler:
             return self.target.gradients.cost - A_CALL / LANES + own + _A_COMPILED_STEP
         return self.target.cost + _A_STEP + own
 
-    def copy(self) -> "Sampler":
+    def copy(self) -> Sampler:
         twin = copy.copy(self)
         twin.states, twin.counts, twin.kept = (
             [*self.states],
@@ -161,7 +161,7 @@ class Sampler:
 
     def relearned(
         self, has_map: bool = True, least_length: float = 1, compiles: bool = False
-    ) -> "Sampler":
+    ) -> Sampler:
         """At the same points, with a metric that is learned from the draws so far."""
         count = int(np.clip(_VALUES_TO_LEARN // self.target.gradients.size, 128, 1200))
         target, positions = self.target, self.metric.positions(self._places(count))

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-T = TypeVar("T")
-
-# jaxlib 0.10 on CPU returns wrong gradients for some much larger batches.
 MAX_CHUNK = 64
 VALUES_IN_A_CHUNK = 2**23
 # One float32 sum over a million rows is off by tenths of a nat, which would swamp the weights.
@@ -23,7 +20,7 @@ def chunk_size_for(values_per_particle: int) -> int:
     return max(1, min(MAX_CHUNK, VALUES_IN_A_CHUNK // max(values_per_particle, 1)))
 
 
-def in_lanes(fn: Callable[..., T], axis: int = 0) -> Callable[..., T]:
+def in_lanes[T](fn: Callable[..., T], axis: int = 0) -> Callable[..., T]:
     """`jax.vmap`, or a loop for a function that has no batched form, such as a callback."""
 
     def mapped(*args: Any) -> T:
@@ -37,7 +34,7 @@ def in_lanes(fn: Callable[..., T], axis: int = 0) -> Callable[..., T]:
     return mapped
 
 
-def map_in_chunks(fn: Callable[..., T], keys: jax.Array, chunk_size: int = MAX_CHUNK) -> T:
+def map_in_chunks[T](fn: Callable[..., T], keys: jax.Array, chunk_size: int = MAX_CHUNK) -> T:
     """`vmap(fn)(keys)`, recomputing each chunk in the backward pass instead of storing it."""
     if len(keys) <= chunk_size:
         return in_lanes(fn)(keys)
@@ -49,7 +46,7 @@ def map_in_chunks(fn: Callable[..., T], keys: jax.Array, chunk_size: int = MAX_C
     )
 
 
-def in_batches(program: Callable[..., T], size: int, *inputs: Any) -> Iterator[T]:
+def in_batches[T](program: Callable[..., T], size: int, *inputs: Any) -> Iterator[T]:
     """A compiled `program` on the rows of `inputs`, `size` at a time, with the results in NumPy."""
     count, pending = len(jax.tree.leaves(inputs)[0]), None
 

@@ -1,17 +1,17 @@
-"""Every private NumPyro, JAX or SciPy name that the package uses, and every version difference."""
+"""Every private NumPyro, JAX or SciPy name that the package uses."""
 
 import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import prng_key
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, get_opaque_trace_state
+from jax.extend.core import JaxprEqn, get_opaque_trace_state
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, MaskedDistribution
 from numpyro.infer.autoguide import AutoContinuous
@@ -19,7 +19,6 @@ from numpyro.infer.importance import _psis_khat
 from numpyro.primitives import _PYRO_STACK, Messenger
 from scipy.sparse import _sparsetools
 
-T = TypeVar("T")
 # What NumPyro's handlers pass around for each site.
 Message = dict[str, Any]
 # What `make_jaxpr` may leave among an equation's parameters for a custom derivative.
@@ -36,11 +35,6 @@ def quick_jit(fn: Callable, optimizes: bool, is_one_kernel: bool = False) -> jax
     a loop spends no time between its operations, but a library call in it ends the process.
     """
     options: dict[str, Any] = {} if optimizes else {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
-        # The older CPU emitters compile in half the time, and jaxlib 0.10 is the last to offer
-        # them. Its library fusions are slower than they are, for all but matrix products.
-        options["xla_cpu_use_fusion_emitters"] = False
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if is_one_kernel and jax.default_backend() == "cpu":
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         fn = functools.wraps(fn)(functools.partial(_in_one_kernel, fn))
@@ -53,7 +47,7 @@ def _in_one_kernel(fn: Callable, *args: Any) -> Any:
     def kernel(*given: jax.Array) -> tuple[Any, jax.Array]:
         rest = iter(given)
         own = [next(rest) if leaf.size else jnp.zeros_like(leaf) for leaf in leaves]
-        # jaxlib 0.10 ends the process if a kernel has an input that it does not read.
+        # XLA may end the process if a kernel has an input that it does not read.
         numbers = (
             jax.random.key_data(a) if jnp.issubdtype(a.dtype, prng_key) else a for a in given
         )
@@ -87,7 +81,7 @@ def active_handlers() -> list[Messenger]:
 def full_precision() -> Iterator[None]:
     """Matrix products in full float32, as the differences behind acceptance and curvature need.
 
-    A CPU's always are, and there asking for it slows jaxlib 0.12's products fivefold.
+    A CPU's always are, and there asking for it slows XLA's products fivefold.
     """
     is_cpu = jax.default_backend() == "cpu"
     with contextlib.nullcontext() if is_cpu else jax.default_matmul_precision("highest"):
@@ -154,13 +148,9 @@ def substitute(
     return y
 
 
-def scan_parts(equation: JaxprEqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+def scan_parts[T](equation: JaxprEqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """A scan's inputs as its constants, its carry and what it scans over."""
-    params = equation.params
-    if "num_consts" in params:
-        constants, carry = params["num_consts"], params["num_carry"]
-    else:  # jax 0.11 and later
-        constants, carry, _ = map(len, params["ft_in"].unpack())
+    constants, carry, _ = map(len, equation.params["ft_in"].unpack())
     return [*inputs[:constants]], [*inputs[constants:][:carry]], [*inputs[constants + carry :]]
 
 
@@ -169,12 +159,6 @@ def bind(equation: JaxprEqn, inputs: Sequence[Any]) -> list[jax.Array]:
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
-
-
-def opened(program: ClosedJaxpr | Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """A program's jaxpr and its constants. Later releases of JAX have one class for both."""
-    consts = list(getattr(program, "consts", ()))
-    return program if isinstance(program, Jaxpr) else program.jaxpr, consts
 
 
 def mask_of(masked: MaskedDistribution) -> Any:
@@ -195,38 +179,3 @@ def latent_unpacker(guide: AutoContinuous) -> Callable:
 def pareto_khat(log_weights: np.ndarray) -> float:
     """The shape of the generalized Pareto distribution fitted to the largest weights."""
     return _psis_khat(log_weights)
-
-
-def _arviz_uses_data_trees() -> bool:
-    import arviz
-
-    return not arviz.__version__.startswith("0.")
-
-
-def pareto_smooth(log_weights: np.ndarray) -> np.ndarray:
-    """Pareto-smoothed and normalized log weights."""
-    if _arviz_uses_data_trees():
-        from arviz_stats.base import array_stats
-
-        # This one takes log-likelihoods, and negates them.
-        return array_stats.psislw(-log_weights)[0]
-    import arviz
-
-    return arviz.psislw(log_weights)[0]
-
-
-def arviz_container(groups: dict[str, Any], attrs: dict[str, Any]) -> Any:
-    """xarray datasets as the installed ArviZ's container: `InferenceData` or `DataTree`."""
-    import arviz
-    import xarray
-
-    if _arviz_uses_data_trees():
-        return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
-    return arviz.InferenceData(attrs=attrs, **groups)
-
-
-def arviz_groups(data: Any) -> dict[str, Any]:
-    """The datasets in either container. Empty for anything else."""
-    if hasattr(data, "children"):
-        return {name: node.to_dataset() for name, node in data.children.items()}
-    return {name: data[name] for name in data.groups()} if hasattr(data, "add_groups") else {}

@@ -8,14 +8,13 @@ from typing import Any
 
 import jax
 import numpyro
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from numpyro_yoaso.core.compat import opened, scan_parts
+from numpyro_yoaso.core.compat import scan_parts
 
 _CALLS = (
     "jit",
-    "closed_call",
-    "eval_jaxpr",  # `closed_call`, from jax 0.12
+    "eval_jaxpr",
     "xla_metadata_call",
     "custom_jvp_call",
     "custom_vjp_call",
@@ -50,12 +49,11 @@ _UNKNOWN_REPEATS = 10
 _LIBRARIES = tuple(module.__path__[0] + os.sep for module in (jax, numpyro))
 
 
-def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
+def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
     """The program that an equation merely calls on its inputs."""
     if equation.primitive.name not in _CALLS:
         return None
-    called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-    return called if hasattr(called, "consts") else ClosedJaxpr(called, ())
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
 def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -93,10 +91,10 @@ def sources(
             continue
         visit(equation, found)
         if called := called_jaxpr(equation):
-            outputs = sources(opened(called)[0], found, visit)
+            outputs = sources(called, found, visit)
         elif equation.primitive.name == "scan":
             constants, carry, xs = scan_parts(equation, found)
-            body = opened(equation.params["jaxpr"])[0]
+            body = equation.params["jaxpr"]
             while True:
                 outputs = sources(body, [*constants, *carry, *xs], visit)
                 grown = [a | b for a, b in zip(carry, outputs, strict=False)]
@@ -110,8 +108,12 @@ def sources(
     return [*map(read, jaxpr.outvars)]
 
 
+def shape_of(atom: Var | Literal) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
 def size_of(atom: Var | Literal) -> int:
-    return math.prod(getattr(atom.aval, "shape", ()))
+    return math.prod(shape_of(atom))
 
 
 def cost_of(jaxpr: Jaxpr, lanes: int, a_flop: float = 0.02) -> float:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-T = TypeVar("T")
 Shape = tuple[int, ...]
 # By `param` site: an array, or a network's tree of them.
 Params = dict[str, Any]
@@ -35,7 +34,7 @@ class Layout:
     dtypes: tuple[np.dtype, ...]
 
     @classmethod
-    def of(cls, params: Params) -> "Layout":
+    def of(cls, params: Params) -> Layout:
         leaves, structure = jax.tree.flatten_with_path(params)
         return cls(
             structure,
@@ -91,7 +90,7 @@ class Packing:
     items: tuple[tuple[str, Shape], ...]
 
     @classmethod
-    def of(cls, shapes: Mapping[str, Shape]) -> "Packing":
+    def of(cls, shapes: Mapping[str, Shape]) -> Packing:
         return cls(tuple(shapes.items()))
 
     @functools.cached_property
@@ -138,6 +137,6 @@ def full(shape: Shape, value: float, dtype: DTypeLike) -> jax.Array:
     return jax.device_put(np.full(shape, value, dtype))
 
 
-def select(condition: jax.Array, if_true: T, if_false: T) -> T:
+def select[T](condition: jax.Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

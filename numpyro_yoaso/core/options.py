@@ -1,5 +1,6 @@
 """Checks on the options that users pass."""
 
+import annotationlib
 import inspect
 import math
 import numbers
@@ -63,9 +64,15 @@ def check_start(rng_key: object, init_state: object = None) -> None:
         )
 
 
+def signature_of(model: Callable, follow_wrapped: bool = True) -> inspect.Signature:
+    """Its annotations are left unevaluated, as they may name what only a type checker imports."""
+    as_text = annotationlib.Format.STRING
+    return inspect.signature(model, follow_wrapped=follow_wrapped, annotation_format=as_text)
+
+
 def check_fit_arguments(model: Callable, args: Args, kwargs: Kwargs) -> None:
     try:
-        inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
+        signature_of(model, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(
             f"The model cannot take these arguments: {error}. Unlike run, fit takes no number of "
@@ -75,7 +82,7 @@ def check_fit_arguments(model: Callable, args: Args, kwargs: Kwargs) -> None:
 
 def check_no_collision(model: Callable, options: Iterable[str], owner: str) -> None:
     """Refuse a keyword that could be meant for the model as well as for `owner`."""
-    parameters = inspect.signature(model).parameters
+    parameters = signature_of(model).parameters
     for name in options:
         if name in parameters:
             raise TypeError(

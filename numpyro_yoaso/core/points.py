@@ -19,7 +19,7 @@ _SHUFFLE_BLOCK = 256
 _HALTON_DIMENSIONS = 1024
 
 
-def mix(x: Words) -> Words:
+def mix[Words: (jax.Array, np.ndarray)](x: Words) -> Words:
     """A bijective hash of 32-bit words (the MurmurHash3 finalizer)."""
     x = (x ^ (x >> _U32(16))) * _U32(0x85EBCA6B)
     x = (x ^ (x >> _U32(13))) * _U32(0xC2B2AE35)

@@ -79,7 +79,7 @@ class Result(SVIRunResult):
         stages: How the default guide's map was built, before the steps. `plot_fit` shows them.
     """
 
-    def __new__(cls, params: Params, state: Any, losses: jax.Array, *_: Any, **__: Any) -> "Result":
+    def __new__(cls, params: Params, state: Any, losses: jax.Array, *_: Any, **__: Any) -> Result:
         return super().__new__(cls, params, state, losses)
 
     def __init__(
@@ -115,14 +115,11 @@ class Result(SVIRunResult):
     def num_skipped(self) -> jax.Array:
         return self.trace.skipped.sum(-1)
 
-    def _replace(self, **changes: Any) -> "Result":
+    def _replace(self, **changes: Any) -> Result:
         return Result(**{**self._asdict(), **vars(self), **changes})
 
     def __repr__(self) -> str:
-        return (
-            f"Result(status={self.status!r}, num_steps={self.num_steps}, "
-            f"params={list(self.params)})"
-        )
+        return f"Result(status={self.status!r}, num_steps={self.num_steps})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         shapes = tuple(self.data_shapes.items())
@@ -130,7 +127,7 @@ class Result(SVIRunResult):
         return (*self, self.trace), (*verdict, self.failure, self.stages)
 
     @classmethod
-    def tree_unflatten(cls, verdict: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Result":
+    def tree_unflatten(cls, verdict: tuple[Any, ...], arrays: tuple[Any, ...]) -> Result:
         params, state, losses, trace = arrays
         converged, status, gap, shapes, *rest = verdict
         return cls(params, state, losses, trace, converged, status, gap, dict(shapes), *rest)

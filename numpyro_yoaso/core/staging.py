@@ -13,13 +13,12 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from numpyro_yoaso.core.compat import (
     DERIVATIVE_RULES,
     full_precision,
     is_transforming,
-    opened,
     quick_jit,
 )
 from numpyro_yoaso.core.jaxprs import is_a_plain_loop, needed_equations, size_of, sources
@@ -95,7 +94,7 @@ class Staged:
         flags = map(bool, sources(self.jaxpr, self._labels()))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), flags)
 
-    def only(self, choose: Callable[[Any], Any]) -> "Staged":
+    def only(self, choose: Callable[[Any], Any]) -> Staged:
         """The part that gives `choose(output)`, with just the steps and numbers that it needs."""
         structure, count = jax.tree.structure(self.shapes), len(self.constants)
         outputs = jax.tree.leaves(choose(jax.tree.unflatten(structure, self.jaxpr.outvars)))
@@ -107,7 +106,7 @@ class Staged:
         jaxpr = _rebuilt(self.jaxpr, [*used, *self.jaxpr.invars[count:]], outputs, equations)
         return Staged(_Program(jaxpr, choose(self.shapes)), [*used.values()])
 
-    def taking(self, stand_ins: Any) -> "Staged":
+    def taking(self, stand_ins: Any) -> Staged:
         """With one more argument, first: whatever replaces these arrays among its numbers."""
         count = len(self.constants)
         known = dict(zip(self.jaxpr.invars, self.constants, strict=False))
@@ -122,16 +121,15 @@ class Staged:
         return self.constants, self.program
 
     @classmethod
-    def tree_unflatten(cls, program: _Program, constants: list) -> "Staged":
+    def tree_unflatten(cls, program: _Program, constants: list) -> Staged:
         return cls(program, list(constants))
 
 
 def stage(fn: Callable, *examples: Any) -> Staged:
     """Trace `fn` as it is now, on arguments like `examples`."""
     # JAX remembers the trace of a function that it has met, so it gets a new one.
-    closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*examples)
-    jaxpr, constants = opened(closed)
-    inputs = [*jaxpr.constvars]
+    jaxpr, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*examples)
+    inputs, constants = [*jaxpr.constvars], [*jaxpr.consts]
 
     def lift(atom: Any) -> Any:
         if not isinstance(atom, Literal) or atom.aval.dtype.kind not in "fi":  # type: ignore[attr-defined]
@@ -163,11 +161,10 @@ def _rebuilt(
 
 
 def _key_of(value: Any) -> Hashable:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        jaxpr, consts = opened(value)
-        if jaxpr not in _KEYS:
-            _KEYS[jaxpr] = _key_of_jaxpr(jaxpr)
-        return _KEYS[jaxpr], _key_of(consts)
+    if isinstance(value, Jaxpr):
+        if value not in _KEYS:
+            _KEYS[value] = _key_of_jaxpr(value)
+        return _KEYS[value], _key_of(value.consts)
     if isinstance(value, tuple | list):
         return tuple(map(_key_of, value))
     if isinstance(value, np.ndarray | np.generic | float | complex):
@@ -219,7 +216,7 @@ class _Jitted:
         self, args: Sequence[Any], may_loop: bool, is_long: bool = False
     ) -> jax.stages.Wrapped:
         usual = self._stock if is_long else self._usual
-        is_plain = may_loop and self._is_plain(opened(usual.trace(*args).jaxpr)[0])
+        is_plain = may_loop and self._is_plain(usual.trace(*args).jaxpr)
         return self._as_one if is_plain else usual
 
 
@@ -238,7 +235,7 @@ class Compiler:
         self.memo: dict[Hashable, Any] = {}
 
     @classmethod
-    def of(cls, owner: object) -> "Compiler":
+    def of(cls, owner: object) -> Compiler:
         return cls._by_owner.setdefault(owner, cls())
 
     def __call__(

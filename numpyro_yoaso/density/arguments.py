@@ -1,7 +1,6 @@
 """A model's arguments as the user holds them, and what may be wrong with them."""
 
 import contextlib
-import inspect
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import pandas as pd
 from numpyro.primitives import Messenger
 
 from numpyro_yoaso.core.layout import Args, Kwargs
+from numpyro_yoaso.core.options import signature_of
 
 # NumPyro has one stack of handlers for all threads, so they take turns.
 _HANDLER_STACK = threading.RLock()
@@ -52,7 +52,9 @@ class _Array(np.ndarray):
             return jnp.asarray(self)[key]
         return super().__getitem__(key)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(  # type: ignore[override]
+        self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any
+    ) -> Any:
         def plain(values: Args) -> Args:
             return tuple(np.asarray(v) if isinstance(v, _Array) else v for v in values)
 
@@ -150,7 +152,7 @@ def named_leaves(model: Callable, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         model = model.fn
     positional = [
         name
-        for name, parameter in inspect.signature(model).parameters.items()
+        for name, parameter in signature_of(model).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
     names = [positional[i] if i < len(positional) else f"args[{i}]" for i in range(len(args))]
@@ -231,7 +233,7 @@ def model_call(model: Callable, args: Args, kwargs: Kwargs) -> Iterator[None]:
             )
             try:
                 numbers_of(table.astype(object))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 error.add_note(
                     f"Argument {name} holds values that are not numbers. For labels, pass their "
                     "codes: pandas.factorize(column)[0]."

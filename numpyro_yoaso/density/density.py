@@ -70,7 +70,7 @@ class Density:
     def shapes(self) -> dict[Quantity, dict[str, jax.ShapeDtypeStruct]]:
         return self.program.shapes
 
-    def only(self, *quantities: Quantity, of: Collection[str] | None = None) -> "Density":
+    def only(self, *quantities: Quantity, of: Collection[str] | None = None) -> Density:
         """The part that gives these quantities, of these sites or of all."""
 
         def choose(outputs: dict[Quantity, dict[str, Any]]) -> dict[Quantity, dict[str, Any]]:
@@ -183,7 +183,7 @@ def trace_density(
     try:
         with validating_on_the_host():
             program = stage(quantities, SEED)
-    except (TypeError, ValueError, AssertionError):
+    except TypeError, ValueError, AssertionError:
         if not inputs.batches:
             raise
         options = {"frees_parameters": frees_parameters, "places": places, "replicates": replicates}

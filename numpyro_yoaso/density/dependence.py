@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from numpyro_yoaso.core.compat import opened, scan_parts
-from numpyro_yoaso.core.jaxprs import ELEMENTWISE, called_jaxpr
+from numpyro_yoaso.core.compat import scan_parts
+from numpyro_yoaso.core.jaxprs import ELEMENTWISE, called_jaxpr, shape_of
 
 
 class Rows(NamedTuple):
@@ -42,7 +42,7 @@ def follow_rows(jaxpr: Jaxpr, inputs: Sequence[State]) -> list[State]:
     for equation in jaxpr.eqns:
         found = [*map(read, equation.invars)]
         if called := called_jaxpr(equation):
-            outputs = follow_rows(opened(called)[0], found)
+            outputs = follow_rows(called, found)
         elif equation.primitive.name == "scan":
             outputs = _through_scan(equation, found)
         else:
@@ -85,7 +85,7 @@ def _through(equation: JaxprEqn, states: list[State]) -> State:
 def axis_after(equation: JaxprEqn, operand: int, axis: int) -> int | None:
     """Where an operand's axis ends up, if each of its slices stays apart."""
     name, params = equation.primitive.name, equation.params
-    old, new = equation.invars[operand].aval.shape, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+    old, new = shape_of(equation.invars[operand]), shape_of(equation.outvars[0])
     is_same = len(old) == len(new) and old[axis] == new[axis]
     if name in ELEMENTWISE:
         return axis if is_same else None
@@ -124,7 +124,7 @@ def _axis_after_dot(equation: JaxprEqn, operand: int, axis: int) -> int | None:
     free = [
         (side, a)
         for side, value in enumerate(equation.invars)
-        for a in range(value.aval.ndim)  # type: ignore[attr-defined]
+        for a in range(len(shape_of(value)))
         if a not in (*summed[side], *batch[side])
     ]
     return len(batch[0]) + free.index((operand, axis)) if (operand, axis) in free else None
@@ -132,20 +132,20 @@ def _axis_after_dot(equation: JaxprEqn, operand: int, axis: int) -> int | None:
 
 def _axis_after_gather(equation: JaxprEqn, operand: int, axis: int) -> int | None:
     numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
-    rank = equation.outvars[0].aval.ndim  # type: ignore[attr-defined]
+    rank = len(shape_of(equation.outvars[0]))
     batch = [a for a in range(rank) if a not in numbers.offset_dims]
     if operand:
         return batch[axis] if axis < len(batch) else None
     if axis in numbers.operand_batching_dims:
         return batch[numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    if axis in gone or sizes[axis] != equation.invars[0].aval.shape[axis]:  # type: ignore[attr-defined]
+    if axis in gone or sizes[axis] != shape_of(equation.invars[0])[axis]:
         return None
     return numbers.offset_dims[axis - sum(a < axis for a in gone)]
 
 
 def _through_scan(equation: JaxprEqn, states: list[State]) -> list[State]:
-    body = opened(equation.params["jaxpr"])[0]
+    body = equation.params["jaxpr"]
     if any(isinstance(state, Rows) and state.axis is None for state in states):
         return [_join(states)] * len(equation.outvars)
     constants, first, xs = scan_parts(equation, [None if s == _COUNTER else s for s in states])

@@ -34,7 +34,7 @@ class Table(NamedTuple):
     values: jax.Array
 
     @classmethod
-    def of_rows(cls, array: jax.Array, rows: RowAxes, reduce: Callable = jnp.sum) -> "Table":
+    def of_rows(cls, array: jax.Array, rows: RowAxes, reduce: Callable = jnp.sum) -> Table:
         """A site's array, reduced over the axes that are no rows."""
         axes = sorted(rows, key=lambda pair: pair[1])
         others = tuple(a for a in range(array.ndim) if a not in [axis for _, axis in axes])
@@ -54,20 +54,20 @@ class Table(NamedTuple):
         numbers = {axis: number for number, axis in rows}
         return jnp.broadcast_to(self.along([numbers.get(a, -1) for a in range(len(shape))]), shape)
 
-    def times(self, other: "Table") -> "Table":
+    def times(self, other: Table) -> Table:
         return self._replace(values=self.values * other.along(self.dims))
 
-    def __neg__(self) -> "Table":
+    def __neg__(self) -> Table:
         return self._replace(values=-self.values)
 
-    def summed_to(self, rows: Collection[int]) -> "Table":
+    def summed_to(self, rows: Collection[int]) -> Table:
         """The product of the densities over any other rows."""
         gone = [i for i, dim in enumerate(self.dims) if isinstance(dim, int) and dim not in rows]
         return Table(
             tuple(d for i, d in enumerate(self.dims) if i not in gone), self.values.sum(gone)
         )
 
-    def at(self, chosen: Mapping[str, "Table"]) -> "Table":
+    def at(self, chosen: Mapping[str, Table]) -> Table:
         """With these variables fixed, row by row."""
         table = self
         for name in (name for name in chosen if name in self.dims):

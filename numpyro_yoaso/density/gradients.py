@@ -47,11 +47,11 @@ class Flat(NamedTuple):
             # With the lanes last, XLA works on all of them with each instruction.
             terms, grads = _backward(in_lanes(self._terms, axis=1), points.T)
             return terms.T, grads.T
-        except (NotImplementedError, ValueError):
+        except NotImplementedError, ValueError:
             pass
         try:
             return jax.lax.map(functools.partial(_backward, self._terms), points)
-        except (NotImplementedError, ValueError):
+        except NotImplementedError, ValueError:
             return in_lanes(functools.partial(_forward, self._terms))(points)
 
 
@@ -99,12 +99,12 @@ class Gradients:
         self.deadline: float | None = None
         self.limit = np.inf
 
-    def until(self, deadline: float | None) -> "Gradients":
+    def until(self, deadline: float | None) -> Gradients:
         timed = copy.copy(self)
         timed.deadline = deadline
         return timed
 
-    def holding(self, tail: np.ndarray) -> "Gradients":
+    def holding(self, tail: np.ndarray) -> Gradients:
         """As a function of the first entries alone."""
         held = copy.copy(self)
         held.size, held.tail = self.size - len(tail), tail

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
-from numpyro_yoaso.core.compat import bind, opened, scan_parts
+from numpyro_yoaso.core.compat import bind, scan_parts
 from numpyro_yoaso.core.jaxprs import called_jaxpr, equations_in
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.density.density import SEED, Density
@@ -88,11 +88,10 @@ class _Checker(NamedTuple):
     spoils: bool
 
     def run(
-        self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Any], last: jax.Array
+        self, jaxpr: Jaxpr, inputs: Sequence[Any], last: jax.Array
     ) -> tuple[list[Value], jax.Array]:
         """The outputs, and a stray index with its axis's length, or else `last`."""
-        jaxpr, constants = opened(program)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
+        values = dict(zip(jaxpr.all_invars, (*jaxpr.consts, *inputs), strict=True))
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
@@ -118,7 +117,7 @@ class _Checker(NamedTuple):
         return [*map(read, jaxpr.outvars)], last
 
     def _within(
-        self, body: ClosedJaxpr, inputs: Sequence[Value], last: jax.Array
+        self, body: Jaxpr, inputs: Sequence[Value], last: jax.Array
     ) -> tuple[list[Any], jax.Array]:
         outputs, last = self.run(body, inputs, last)
         return [*map(_plain, outputs)], last
@@ -154,7 +153,7 @@ def _bind(equation: JaxprEqn, args: list[Value]) -> list[Value]:
         codes = [_code(args[0])]
     else:
         return [*outputs]
-    return [*map(_Coded, outputs, codes)]
+    return [*map(_Coded, outputs, codes, strict=True)]
 
 
 def _spoiled(

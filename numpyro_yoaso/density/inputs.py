@@ -113,7 +113,9 @@ class from_inputs(Messenger):
         def step(carry: Any, indexed: tuple[jax.Array, Any]) -> Any:
             return wrap(body, steps=(*self.steps, (count, indexed[0])))(carry, indexed[1])
 
-        return step, first, (jax.lax.iota(np.int32, count), xs), count, reverse
+        # NumPyro stacks sites in the order of the steps, whichever way they pass through `xs`.
+        steps = jax.lax.iota(np.int32, count)
+        return step, first, (steps[::-1] if reverse else steps, xs), count, reverse
 
     def _lift_subsampling(self, msg: Message) -> None:
         size, batch = msg["args"]

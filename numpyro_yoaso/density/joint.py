@@ -38,7 +38,7 @@ class Treatment:
     @classmethod
     def of(
         cls, call: Compiler, traced: Traced, given: Collection[str] = (), on_batches: bool = False
-    ) -> "Treatment":
+    ) -> Treatment:
         latents = {n: site for n, site in traced.description.latents.items() if n not in given}
         groups = find_groups(traced.density, find_categories(traced, latents), on_batches)
         masked = [n for n, site in latents.items() if site.is_masked and site.kind == "continuous"]
@@ -87,7 +87,7 @@ class Joint(NamedTuple):
     density: Density
     treatment: Treatment
 
-    def only(self, *extras: Quantity) -> "Joint":
+    def only(self, *extras: Quantity) -> Joint:
         """With no more than its terms, and these quantities, need."""
         return self._replace(density=self.density.only(*_TERMS, *extras))
 

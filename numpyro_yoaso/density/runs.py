@@ -48,7 +48,7 @@ class ModelRun:
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def here(cls, model: Callable, args: Args, kwargs: Kwargs) -> "ModelRun":
+    def here(cls, model: Callable, args: Args, kwargs: Kwargs) -> ModelRun:
         """With the observations that handlers around this call supply."""
         for handler in reversed(active_handlers()):
             if isinstance(handler, CONDITIONING):
@@ -56,7 +56,7 @@ class ModelRun:
                 model.fn = inner
         return cls(observe_numbers(model), args, kwargs)
 
-    def but(self, **changes: Any) -> "ModelRun":
+    def but(self, **changes: Any) -> ModelRun:
         return dataclasses.replace(self, **changes)
 
     def trace(self, key: jax.Array, strategy: Strategy = lambda _: None) -> Trace:

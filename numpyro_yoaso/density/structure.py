@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 from numpyro.distributions import constraints
 
-from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.core.jaxprs import shape_of, sources
 from numpyro_yoaso.density.density import Density
 
 _PRODUCTS = "mul", "dot_general", "div", "triangular_solve"
@@ -49,7 +49,7 @@ def find_structure(density: Density) -> Structure:
                 found.scaled[name] |= (labels[0] | labels[1]) - scale
         elif operation == "cumsum" and not equation.params["reverse"]:
             name = max(sorted(labels[0]), key=sizes.__getitem__)
-            if is_real[name] and sites[name].free_shape == equation.invars[0].aval.shape:  # type: ignore[attr-defined]
+            if is_real[name] and sites[name].free_shape == shape_of(equation.invars[0]):
                 found.walks[name] = equation.params["axis"]
 
     part = density.only("log_prob")

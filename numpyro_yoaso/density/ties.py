@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from scipy.cluster.hierarchy import DisjointSet
 
-from numpyro_yoaso.core.compat import opened, scan_parts
-from numpyro_yoaso.core.jaxprs import ELEMENTWISE, called_jaxpr
+from numpyro_yoaso.core.compat import scan_parts
+from numpyro_yoaso.core.jaxprs import ELEMENTWISE, called_jaxpr, shape_of
 from numpyro_yoaso.density.dependence import axis_after
 
 Axes = list[Hashable]  # one label for each axis of an array
@@ -49,7 +49,7 @@ class Ties:
         self.ordered = {self._sets[axis] for axis in self._ordered}
 
     def _new(self, atom: Any) -> Axes:
-        axes: Axes = [next(self._numbers) for _ in getattr(atom.aval, "shape", ())]
+        axes: Axes = [next(self._numbers) for _ in shape_of(atom)]
         for axis in axes:
             self._sets.add(axis)
         return axes
@@ -62,8 +62,7 @@ class Ties:
         for pair in zip(itertools.chain(*these), itertools.chain(*those), strict=True):
             self._tie(*pair)
 
-    def _follow(self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Axes]) -> list[Axes]:
-        jaxpr = opened(program)[0]
+    def _follow(self, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> list[Axes]:
         labels: dict[Any, Axes] = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Any) -> Axes:
@@ -97,7 +96,7 @@ class Ties:
 
     def _through(self, equation: JaxprEqn, inputs: list[Axes], outputs: list[Axes]) -> None:
         name, params = equation.primitive.name, equation.params
-        shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
+        shapes = [shape_of(atom) for atom in equation.invars]
         for operand, (axes, shape) in enumerate(zip(inputs, shapes, strict=True)):
             for axis in (axis for axis, size in enumerate(shape) if size != 1):
                 after = axis if name in _KEEP_AXES else axis_after(equation, operand, axis)

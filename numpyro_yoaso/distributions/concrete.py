@@ -72,7 +72,7 @@ class RelaxedOneHotCategorical(CategoricalFamily):
         """The temperature of the relaxation."""
         return self._given["temperature"]
 
-    def expand(self, batch_shape: Sequence[int]) -> "RelaxedOneHotCategorical":
+    def expand(self, batch_shape: Sequence[int]) -> RelaxedOneHotCategorical:
         """The same distribution with a larger batch shape."""
         # NumPyro's wrapper may transpose a sample, which would part it from its logarithm.
         batch_shape = super().expand(batch_shape).batch_shape

@@ -95,7 +95,7 @@ class AutoMixed(AutoContinuous):
     def _shapes(self, reading: Reading) -> dict[str, tuple[int, ...]]:
         return array_shapes(self.model, reading.run.args, reading.run.kwargs)
 
-    def on(self, reading: Reading) -> "AutoMixed":
+    def on(self, reading: Reading) -> AutoMixed:
         """A copy that is fitted to other data."""
         guide = copy.copy(self)
         guide.reading = reading

@@ -64,7 +64,7 @@ class Gaussian:
     prefix: str
 
     @classmethod
-    def of(cls, description: Description, prefix: str, max_full_rank: int) -> "Gaussian":
+    def of(cls, description: Description, prefix: str, max_full_rank: int) -> Gaussian:
         """The smallest global sites are joint, up to `max_full_rank` latents."""
         sites = description.of_kind("continuous")
         sizes = {n: math.prod(site.free_shape) for n, site in sites.items() if not site.is_local}
@@ -148,14 +148,14 @@ class Gaussian:
                 values[name] = numpyro.sample(f"_{name}_latent", normal, infer=AUXILIARY)
         return values
 
-    def affine(self, params: Params) -> "Affine":
+    def affine(self, params: Params) -> Affine:
         scales = [params[str(block.scale)] for block in self.blocks]
         tril = scales.pop(0) if self.joint.size else np.zeros((0, 0))
         apart = self.apart.join(dict(zip(self.apart.shapes, scales, strict=True)))
         loc = self.locations.join({name: params[name] for name in self.locations.shapes})
         return Affine(loc, tril.astype(loc.dtype), apart.astype(loc.dtype))
 
-    def params_of(self, affine: "Affine") -> Params:
+    def params_of(self, affine: Affine) -> Params:
         names = [str(block.scale) for block in self.blocks]
         scales = [affine.tril] * bool(self.joint.size) + [*self.apart.split(affine.scale).values()]
         return self.locations.split(affine.loc) | dict(zip(names, scales, strict=True))
@@ -202,7 +202,7 @@ class Affine(NamedTuple):
         xp = namespace(self.loc)
         return xp.log(self.tril.diagonal()).sum() + xp.log(self.scale).sum()
 
-    def after(self, shift: Table, stretch: Table) -> "Affine":
+    def after(self, shift: Table, stretch: Table) -> Affine:
         """The map of noise that is first stretched and shifted."""
         joint, apart = stretch[: len(self.tril)], stretch[len(self.tril) :]
         return Affine(self(shift[None])[0], self.tril * joint, self.scale * apart)

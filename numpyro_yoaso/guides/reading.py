@@ -33,7 +33,7 @@ class Reading:
     treatment: Treatment
 
     @classmethod
-    def of(cls, call: Compiler, traced: Traced, gaussian: Gaussian) -> "Reading":
+    def of(cls, call: Compiler, traced: Traced, gaussian: Gaussian) -> Reading:
         run = traced.run
         if names := traced.description.names_of("mutable"):
             # A network that is given its parameters needs its state too.

@@ -63,7 +63,7 @@ class Marginals(NamedTuple):
     packing: Packing
 
     @classmethod
-    def of(cls, guide: Callable, params: Params) -> "Marginals":
+    def of(cls, guide: Callable, params: Params) -> Marginals:
         blocks = [block for block in blocks_of(guide, params) if block.scale]
         return cls(
             blocks, Packing.of({n: np.shape(at) for b in blocks for n, at in b.entries.items()})

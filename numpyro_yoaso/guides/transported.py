@@ -34,7 +34,7 @@ class Transported(NamedTuple):
     skews: Table
 
     @classmethod
-    def among(cls, params: Params, prefix: str) -> "Transported | None":
+    def among(cls, params: Params, prefix: str) -> Transported | None:
         names = {field: f"{prefix}_transport_{field}" for field in _FIELDS}
         if not any(name in params for name in names.values()):
             return None

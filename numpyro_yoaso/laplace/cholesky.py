@@ -58,7 +58,7 @@ class Elimination:
     rounds: np.ndarray
 
     @classmethod
-    def of(cls, pattern: sp.csr_array, limit: int) -> "Elimination | None":
+    def of(cls, pattern: sp.csr_array, limit: int) -> Elimination | None:
         """Minimum degree, many nodes a round. None past `limit` entries."""
         size, rng = pattern.shape[0], np.random.default_rng(0)
         graph, nodes, entries = pattern, np.arange(size), []
@@ -95,7 +95,7 @@ class Elimination:
     def triangle(self) -> Triangle:
         return Triangle(self.earlier, self.later, len(self.order))
 
-    def factor(self, values: np.ndarray) -> "Factor | None":
+    def factor(self, values: np.ndarray) -> Factor | None:
         """Of the matrix with these entries. None unless it is positive definite."""
         ordered, size = self._ordered, len(self.order)
         values = values[ordered.data - 1]
@@ -117,7 +117,7 @@ class Elimination:
                 lower, pivots = sp.csc_array(lu.L), lu.U.diagonal()
                 if not ((pivots > 0).all() and (lu.perm_r == np.arange(size)).all()):
                     return None
-        except (np.linalg.LinAlgError, RuntimeError):
+        except np.linalg.LinAlgError, RuntimeError:
             return None
         return Factor(self.triangle, -np.ravel(lower[self.later, self.earlier]), pivots)
 

@@ -14,7 +14,7 @@ class Colouring:
     read_at: tuple[np.ndarray, np.ndarray]
 
     @classmethod
-    def of(cls, pattern: sp.csr_array, kinds: np.ndarray | None = None) -> "Colouring":
+    def of(cls, pattern: sp.csr_array, kinds: np.ndarray | None = None) -> Colouring:
         """An entry is read in the shorter of its two rows. Different `kinds` never share."""
         size, degree = pattern.shape[0], np.diff(pattern.indptr)
         rank = np.argsort(np.argsort(degree, kind="stable"))

@@ -109,7 +109,7 @@ class Conditionals:
         self._draws = self.noise(num_draws if self.size else 2)
         self.uses_stein = not form.num_sparse and num_draws >= _DRAWS_A_LATENT * self.size
 
-    def calibrated(self, at: Conditional, is_a_mode: bool) -> "Conditionals":
+    def calibrated(self, at: Conditional, is_a_mode: bool) -> Conditionals:
         """With enough draws to read a dense precision from, if it is rough there or they are cheap.
 
         On those draws the fit is then exact, and so is the hyperparameters' gradient. Otherwise a
@@ -123,14 +123,14 @@ class Conditionals:
             return self._with(2 * LANES) if is_overfitted else self
         return self._with(max(_DRAWS_A_LATENT * self.size, 4 * LANES * (at.roughness > _ROUGH)))
 
-    def for_profiles(self, at: Conditional, num_points: int) -> "Conditionals":
+    def for_profiles(self, at: Conditional, num_points: int) -> Conditionals:
         """For fits of which only the height is wanted: with more draws, if it is rough there."""
         affordable = _TIME_FOR_PROFILES / (3 * num_points * self.coordinates.gradients.cost)
         found = copy.copy(self._with(min(affordable, 4 * LANES, LANES * at.roughness / _ROUGH)))
         found.wants_gradient = False
         return found
 
-    def _with(self, num_draws: float) -> "Conditionals":
+    def _with(self, num_draws: float) -> Conditionals:
         count = int(-(-num_draws // LANES) * LANES)
         return (
             Conditionals(self.coordinates, self.form, count, self._seed, self._journal)

@@ -5,7 +5,7 @@ import numpy as np
 from numpyro_yoaso.core.layout import Array, namespace
 
 # Where each hyperparameter's noise is tabulated.
-KNOTS = np.arange(-3.0, 4.0, dtype=np.float32)
+KNOTS: np.ndarray = np.arange(-3.0, 4.0, dtype=np.float32)
 _BEND, _MEAN_ROOT = 1.5, 1.7718  # the mean of sqrt(_BEND**2 + x**2)
 _MOST_SKEW = 0.9
 # From a slope at each knot to the change in its own slope there.

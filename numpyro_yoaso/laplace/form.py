@@ -38,7 +38,7 @@ class Form:
     cut: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, pattern: Pattern, site: np.ndarray, cheap_size: int) -> "Form":
+    def of(cls, pattern: Pattern, site: np.ndarray, cheap_size: int) -> Form:
         """`site` numbers each latent's site. Up to `cheap_size`, a dense form costs little."""
         size = len(site)
         limit = max(_ENTRIES, _ENTRIES_A_LATENT * size)
@@ -71,7 +71,7 @@ class Form:
     @classmethod
     def _around(
         cls, is_border: np.ndarray, pattern: Pattern, limit: int, kinds: np.ndarray | None = None
-    ) -> "Form | None":
+    ) -> Form | None:
         sparse = np.flatnonzero(~is_border)
         if (elimination := Elimination.of(pattern.among(sparse).graph, limit)) is None:
             return None

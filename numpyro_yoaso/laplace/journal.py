@@ -25,7 +25,7 @@ class Journal:
             self._stages.append((stage, []))
         self._show(stage)
 
-    def note(self, fitter: "Conditionals", at: "Conditional") -> None:
+    def note(self, fitter: Conditionals, at: Conditional) -> None:
         if np.isfinite(at.elbo):
             self._stages[-1][1].append((self._gradients.count, float(at.elbo)))
             if not self._best or at.elbo > self._best[1].elbo:

@@ -48,7 +48,7 @@ class Mixture:
     num_rows: int
 
     @classmethod
-    def of(cls, description: Description, packing: Packing) -> "Mixture | None":
+    def of(cls, description: Description, packing: Packing) -> Mixture | None:
         """None unless some latent has an entry for each component."""
         own = {n: s for n, s in component_sites(description).items() if n in packing.shapes}
         weights = [name for name, site in own.items() if site.is_on(constraints.simplex)]
@@ -78,9 +78,7 @@ class Mixture:
                 found[name] = np.moveaxis(entries, axis, 0).reshape(count, -1)
         return found
 
-    def relabelling(
-        self, one: "Peak", other: "Peak", gradients: Gradients | None
-    ) -> np.ndarray | None:
+    def relabelling(self, one: Peak, other: Peak, gradients: Gradients | None) -> np.ndarray | None:
         """An order of `other`'s entries that is nearest `one`, if the density is blind to it."""
         order, weights = np.arange(len(one.mean)), self.packing.positions(self.weights)
         for count in self.counts:
@@ -110,7 +108,7 @@ class Mixture:
         If none is idle, the one of rank `turn` is split, in a point for each that can be given up.
         """
         rng = np.random.default_rng(seed)
-        count = rng.choice(self.counts)
+        count = int(rng.choice(self.counts))
         if not (places := self._by_component(count, bool(rng.random() < 0.3))):
             return np.zeros((0, len(mean)))
         # An ordered vector's entries are known only as well as their neighbours.

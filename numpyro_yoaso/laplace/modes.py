@@ -67,7 +67,7 @@ class Climber(NamedTuple):
         is_new = not any(found is mode for mode in known)
         return next((m for m in known if is_new and self._leads_to(found.at, m)), found)
 
-    def calibrated(self, at: Slice, is_a_mode: bool = False) -> "Climber":
+    def calibrated(self, at: Slice, is_a_mode: bool = False) -> Climber:
         """With as many draws as the density calls for there."""
         inner = self.slices.inner.calibrated(at.sides[0], is_a_mode)
         return (

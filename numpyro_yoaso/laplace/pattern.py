@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
     is_tangled: np.ndarray
     constraints: tuple[Constraint, ...] = ()
 
-    def among(self, latents: np.ndarray) -> "Pattern":
+    def among(self, latents: np.ndarray) -> Pattern:
         number = np.full(len(self.is_dense), -1)
         number[latents] = np.arange(len(latents))
         kept = (c for c in self.constraints if (number[c.vector != 0] >= 0).all())

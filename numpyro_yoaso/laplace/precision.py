@@ -53,7 +53,7 @@ class Precision:
     sweeps: np.ndarray
 
     @classmethod
-    def diagonal(cls, form: Form, sds: np.ndarray) -> "Precision":
+    def diagonal(cls, form: Form, sds: np.ndarray) -> Precision:
         values, size = np.zeros(len(form.is_diagonal)), form.num_sparse
         values[form.is_diagonal] = sds[:size] ** -2
         found = cls._of(form, values, np.eye(form.num_border, len(sds), size) * sds)
@@ -61,7 +61,7 @@ class Precision:
         return found
 
     @classmethod
-    def _of(cls, form: Form, values: np.ndarray, sweeps: np.ndarray) -> "Precision | None":
+    def _of(cls, form: Form, values: np.ndarray, sweeps: np.ndarray) -> Precision | None:
         count = len(values) - len(form.constraints)
         if (factor := form.elimination.factor(values[:count])) is None:
             return None
@@ -74,7 +74,7 @@ class Precision:
             found = dataclasses.replace(found, squeezes=(*found.squeezes, squeeze))
         return found
 
-    def narrowed(self, by: float) -> "Precision":
+    def narrowed(self, by: float) -> Precision:
         factor = self.factor._replace(pivots=self.factor.pivots * by**2)
         return Precision(self.form, self.values * by**2, factor, self.squeezes, self.sweeps / by)
 
@@ -123,7 +123,7 @@ class Precision:
         true = product(row[None])[0, :size]
         return bool(np.linalg.norm(sds * (found - true)) > _MISSED * np.linalg.norm(sds * true))
 
-    def toward(self, target: Curvature, rate: float, product: Product) -> "Precision | None":
+    def toward(self, target: Curvature, rate: float, product: Product) -> Precision | None:
         """That share of the way to the Hessian. None if its sparse block is not definite there."""
         moved = self._of(self.form, self.values + rate * (target.values - self.values), self.sweeps)
         if moved is None or not np.isfinite(target.images).all():

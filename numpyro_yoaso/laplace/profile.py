@@ -5,7 +5,7 @@ for each of several axes.
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -15,7 +15,6 @@ from numpyro_yoaso.laplace.curves import KNOTS, warp
 _END, _MOST_POINTS = 3.4, 9  # in normal standard deviations; on each side
 _HALVINGS = 20  # of a stride, which find a wall where the data bound a latent
 _LEVELS = np.linspace(-2.6, 2.6, 27)
-T = TypeVar("T")
 
 
 def _slope_matrix() -> np.ndarray:
@@ -28,7 +27,7 @@ def _slope_matrix() -> np.ndarray:
 _TO_SLOPES = _slope_matrix()
 
 
-class Profile(NamedTuple, Generic[T]):
+class Profile[T](NamedTuple):
     """A log density at some points along each axis.
 
     Attributes:
@@ -80,7 +79,7 @@ class Profile(NamedTuple, Generic[T]):
         return weights
 
 
-def trace_profile(
+def trace_profile[T](
     centre: T, visit: Callable[[np.ndarray, np.ndarray, T], tuple[T, np.ndarray]], sds: np.ndarray
 ) -> Profile[T]:
     """Out to where the density has fallen off, on both sides.

@@ -105,7 +105,8 @@ class HostMap:
             of_fields += [of_s, of_u * u + 1]
         if k:
             ends = np.cumsum([each.shape[1] for each in of_fields])
-            of_features = np.sum([*map(np.matmul, of_fields, np.split(t.fields[:, 1:], ends))], 0)
+            blocks = np.split(t.fields[:, 1:], ends[:-1])
+            of_features = np.sum([*map(np.matmul, of_fields, blocks, strict=True)], 0)
             through = np.sum(of_features.reshape(*e_h.shape, -1) * spline_slopes(e_h), -1)
             _, slope, bend = done.curves[0]
             of_noise[0] = of_h @ t.axes * slope + bend / slope + through

@@ -141,7 +141,7 @@ class Scouts:
         tries = int(min(_SCREENING / gradients.cost, 1024)) * bool(is_free.any())
         sizes = 3 * np.fmax(spread / best.sd, 4) ** np.sqrt(self._rng.random((tries, 1))) / 2
         # A few entries at a time.
-        moves = self._rng.random((tries, len(is_free))) < 2 / max(is_free.sum(), 1)
+        moves = self._rng.random((tries, len(is_free))) < 2 / max(int(is_free.sum()), 1)
         noise = self._rng.normal(size=moves.shape) * sizes * moves * is_free
         heights = gradients(points := np.vstack([best.mean, best.mean + best.sd * noise]))[0]
         is_left = (heights > heights[0] - _SLACK[0]) & (self._known(points) < 0)

@@ -1,7 +1,7 @@
 """The one search for modes: several starts, whatever climbs from them."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,9 +25,6 @@ class Peak(Protocol):
     def log_mass(self) -> float: ...
 
 
-P = TypeVar("P", bound=Peak)
-
-
 class Record(NamedTuple):
     """What a search found, as the default guide's parameters keep it.
 
@@ -43,11 +40,11 @@ class Record(NamedTuple):
     is_settled: bool
 
     @classmethod
-    def none(cls, size: int) -> "Record":
+    def none(cls, size: int) -> Record:
         return cls(np.zeros((0, size)), np.zeros(0), 0, True)
 
 
-class Found(NamedTuple, Generic[P]):
+class Found[P: Peak](NamedTuple):
     """The best mode, and the sites in which the rivals differ from it."""
 
     best: P
@@ -55,10 +52,10 @@ class Found(NamedTuple, Generic[P]):
     record: Record
 
     @classmethod
-    def among(cls, starts: Starts, modes: list[P], hits: list[int], num_starts: int) -> "Found[P]":
+    def among(cls, starts: Starts, modes: list[P], hits: list[int], num_starts: int) -> Found[P]:
         """`hits` counts the starts that led to each mode."""
         distinct: dict[int, int] = {}
-        for i in np.argsort([-mode.log_mass for mode in modes]):
+        for i in np.argsort([-mode.log_mass for mode in modes]).tolist():
             same = next((j for j in distinct if not starts.differing(modes[j], modes[i])), i)
             distinct[same] = distinct.get(same, 0) + hits[i]
         best, *others = (modes[i] for i in distinct)
@@ -73,7 +70,7 @@ class Found(NamedTuple, Generic[P]):
         return cls(best, names, Record(means, gaps, num_starts, is_settled))
 
 
-def search(
+def search[P: Peak](
     starts: Starts,
     climb: Callable[[np.ndarray, Sequence[P]], P | None],
     count: int,

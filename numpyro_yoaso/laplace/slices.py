@@ -101,7 +101,7 @@ class Slices:
             mean, sd = mean + step, new_sd
         return at
 
-    def for_profiles(self, at: Slice) -> "Slices":
+    def for_profiles(self, at: Slice) -> Slices:
         """Group scales are fitted and traced by their gradients, and so need those too."""
         if len(self.signs):
             return self

@@ -100,7 +100,7 @@ class Starts:
             return points[np.argmax(np.nan_to_num(self.gradients(points)[0], nan=-np.inf))]
         return points[-1] if len(points) else None
 
-    def differing(self, one: "Peak", other: "Peak") -> list[str]:
+    def differing(self, one: Peak, other: Peak) -> list[str]:
         """The sites in which two modes are far apart, unless they only relabel a mixture."""
         order = self.mixture.relabelling(one, other, self.gradients) if self.mixture else None
         mean, sd = (other.mean, other.sd) if order is None else (other.mean[order], other.sd[order])

@@ -65,7 +65,7 @@ class Transport(NamedTuple):
     group_fields: Table = np.zeros((0, 0, len(KNOTS) - 1), np.float32)
 
     @classmethod
-    def diagonal(cls, mean: np.ndarray, sd: np.ndarray) -> "Transport":
+    def diagonal(cls, mean: np.ndarray, sd: np.ndarray) -> Transport:
         """The cheapest form."""
         size, none = len(mean), np.zeros((0, 0))
         fields, slopes = np.append(0 * sd, np.log(sd))[:, None], np.zeros((0, len(KNOTS)))
@@ -85,7 +85,7 @@ class Transport(NamedTuple):
         _, g, n = self.sizes
         return len(self.fields) - 2 * (n + g) - len(self.constraints) * (n + 2)
 
-    def with_indices(self) -> "Transport":
+    def with_indices(self) -> Transport:
         """Params may hold the indices as floats."""
         return self._replace(**{n: getattr(self, n).round().astype(np.int32) for n in INDICES})
 

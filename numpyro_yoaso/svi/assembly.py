@@ -19,8 +19,7 @@ from numpyro_yoaso.core.results import Rivals
 from numpyro_yoaso.core.staging import Staged
 from numpyro_yoaso.density.arguments import check_integers
 from numpyro_yoaso.density.sites import observe_numbers
-from numpyro_yoaso.svi import convergence as search
-from numpyro_yoaso.svi.convergence import Goal, Outcome
+from numpyro_yoaso.svi.convergence import Goal, Outcome, fit_with_optimizer
 from numpyro_yoaso.svi.estimate import FixedDraws
 from numpyro_yoaso.svi.geometry import Geometry
 from numpyro_yoaso.svi.given import GivenOptimizer
@@ -31,6 +30,7 @@ from numpyro_yoaso.svi.parts import Parts
 from numpyro_yoaso.svi.plan import Plan
 from numpyro_yoaso.svi.preconditioner import Preconditioner
 from numpyro_yoaso.svi.qmc_elbo import QMC_ELBO
+from numpyro_yoaso.svi.self_tuned import fit_self_tuned
 from numpyro_yoaso.svi.settings import Settings
 from numpyro_yoaso.svi.starts import Climber
 from numpyro_yoaso.svi.state import State
@@ -154,8 +154,8 @@ class Assembly:
             rivals = climber.choose_start(num_starts or self.plan.num_starts, adapts=not num_starts)
             self.frame = self.frame._replace(rivals=Rivals(rivals))
         if self.parts.optim is None:
-            return search.fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
-        return search.fit_with_optimizer(estimator, functools.partial(self._reference, loop), goal)
+            return fit_self_tuned(estimator, goal, self.plan.warm_up == "L-BFGS")
+        return fit_with_optimizer(estimator, functools.partial(self._reference, loop), goal)
 
     @functools.cached_property
     def _frozen(self) -> np.ndarray:

@@ -25,11 +25,11 @@ class Trend(NamedTuple):
     excess_loss: jax.Array  # over `mean_loss`; a second mean would round it away in float32
 
     @classmethod
-    def at(cls, x: jax.Array) -> "Trend":
+    def at(cls, x: jax.Array) -> Trend:
         zero = jnp.zeros((), x.dtype)
         return cls(x, x, jnp.zeros_like(x), zero, zero, zero)
 
-    def update(self, x: jax.Array, loss: jax.Array, count: jax.Array) -> "Trend":
+    def update(self, x: jax.Array, loss: jax.Array, count: jax.Array) -> Trend:
         mean = polynomial_average(self.mean, x, count, _POWER)
         older = polynomial_average(self.mean_of_means, mean, count, _POWER)
         spread = polynomial_average(self.spread, (x - older) ** 2, count, _POWER)

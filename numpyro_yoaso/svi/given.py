@@ -29,7 +29,7 @@ class GivenOptimizer(Optimizer):
     may_travel = True
 
     @classmethod
-    def of(cls, optim: Any, layout: Layout) -> "GivenOptimizer":
+    def of(cls, optim: Any, layout: Layout) -> GivenOptimizer:
         def position(state: Any) -> jax.Array:
             return layout.flatten(optim.get_params(state))
 

@@ -51,7 +51,7 @@ class Initialization:
         args: Args,
         kwargs: Kwargs,
         call: Compiler | None = None,
-    ) -> "Initialization":
+    ) -> Initialization:
         """NumPyro's own initialization, with the traces kept.
 
         With `call` it is one program, and not hundreds of single operations, and the traces have

@@ -128,7 +128,7 @@ class MapAssembly:
         bar: tqdm,
         counts_steps: bool = False,
         meanwhile: Callable[[], None] = lambda: None,
-    ) -> tuple["MapAssembly", State]:
+    ) -> tuple[MapAssembly, State]:
         """Make the map, or raise `NoMap`. `meanwhile` is called while its programs compile."""
         check_mappable(parts, counts_steps)
         assert isinstance(parts.guide, AutoMixed)
@@ -142,9 +142,7 @@ class MapAssembly:
         return cls(parts, mapped.frame, mapped), state
 
     @classmethod
-    def resume(
-        cls, parts: Parts, frame: MapFrame, rng_key: jax.Array
-    ) -> tuple["MapAssembly", State]:
+    def resume(cls, parts: Parts, frame: MapFrame, rng_key: jax.Array) -> tuple[MapAssembly, State]:
         """With a fresh state on the same map."""
         if frame.gaussian != parts.reading.gaussian:
             raise NoMap("the state's is of other latents")

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from numpyro_yoaso.core.layout import Layout, MutableState
 from numpyro_yoaso.core.staging import Compiler
 from numpyro_yoaso.svi.state import State
 
-Class = TypeVar("Class", bound=type)
 BLOCK = 256  # points in the set that one draw a step walks through
 
 
@@ -109,7 +108,7 @@ class Optimizer(abc.ABC):
         return 0
 
 
-def parts(*data_fields: str) -> Callable[[Class], Class]:
+def parts[Class: type](*data_fields: str) -> Callable[[Class], Class]:
     """Make a dataclass a pytree with these children. Its other fields key compiled code."""
 
     def register(cls: Class) -> Class:

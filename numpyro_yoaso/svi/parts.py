@@ -52,7 +52,7 @@ class Parts:
         assert isinstance(self.guide, AutoMixed) and self.guide.reading
         return self.guide.reading
 
-    def but(self, **changes: Any) -> "Parts":
+    def but(self, **changes: Any) -> Parts:
         return dataclasses.replace(self, **changes)
 
     @property

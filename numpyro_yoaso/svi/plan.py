@@ -72,7 +72,7 @@ class Plan:
     sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
     @classmethod
-    def of(cls, problem: Problem) -> "Plan":
+    def of(cls, problem: Problem) -> Plan:
         geometry = problem.geometry
         is_large = geometry.layout.size > MANY_PARAMETERS
         # A few fixed draws would overfit a network.
@@ -112,7 +112,7 @@ class Plan:
         )
 
     @classmethod
-    def on_a_map(cls, guide: str, num_latents: int, divergence: float = 0.0) -> "Plan":
+    def on_a_map(cls, guide: str, num_latents: int, divergence: float = 0.0) -> Plan:
         """Steps then average a batch of draws, and start near their end, so few are needed."""
         # A guide that is far from the posterior at its best gains nothing from the last few nats.
         tolerance = max(tolerance_for(2 * num_latents), divergence / 20)

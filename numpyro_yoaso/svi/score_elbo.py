@@ -14,7 +14,7 @@ from numpyro.util import check_model_guide_match
 
 from numpyro_yoaso.core import chunks
 from numpyro_yoaso.core.compat import Message
-from numpyro_yoaso.core.jaxprs import sources
+from numpyro_yoaso.core.jaxprs import shape_of, sources
 from numpyro_yoaso.core.layout import Params
 from numpyro_yoaso.core.options import check_count, check_flags
 from numpyro_yoaso.density.dependence import Rows, follow_rows
@@ -71,7 +71,7 @@ def _plates_kept(
             axis = len(batch_shape(draw)) + frame.dim
             states = follow_rows(jaxpr, [Rows(axis) if n == name else None for n in names])
             for site, state, term, found in zip(sites, states, jaxpr.outvars, kept, strict=True):
-                if frame in _plates(site) and state == Rows(term.aval.ndim + frame.dim):
+                if frame in _plates(site) and state == Rows(len(shape_of(term)) + frame.dim):
                     found[name].add(frame)
     return kept
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ class Settings:
     curvature: bool = True
 
     @classmethod
-    def take_from(cls, keywords: Kwargs, **preset: Any) -> "Settings":
+    def take_from(cls, keywords: Kwargs, **preset: Any) -> Settings:
         """Remove the options from `keywords`, which leaves the model's static arguments."""
         given = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
         return cls(tuple(given), **(preset | given))
@@ -61,7 +60,7 @@ class Settings:
         ):
             if name in self.given and not applies:
                 raise ValueError(f"{name} has an effect only with {need}.")
-        parameters = inspect.signature(model).parameters
+        parameters = options.signature_of(model).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             for name in static_kwargs.keys() - parameters.keys():
                 close = difflib.get_close_matches(name, [*_OPTIONS, *parameters], 1)

@@ -29,8 +29,8 @@ class State(NamedTuple):
     average: jax.Array  # what `get_params` reports
     num_finite: jax.Array
     failures_in_a_row: jax.Array
-    acceptance: "AcceptanceState"
-    trend: "Trend | None"
-    shrinkage: "Moments | None"
+    acceptance: AcceptanceState
+    trend: Trend | None
+    shrinkage: Moments | None
     # What turns `average` into `params`. A state carries its own, so a later fit cannot change it.
-    frame: "MapFrame | ParamFrame | None" = None
+    frame: MapFrame | ParamFrame | None = None

@@ -26,7 +26,7 @@ class Gap(NamedTuple):
     noise: np.ndarray  # the variance of each of its entries
 
     @classmethod
-    def of(cls, gradients: np.ndarray) -> "Gap":
+    def of(cls, gradients: np.ndarray) -> Gap:
         """Half the squared length of whitened gradients' mean, without the part that is noise."""
         products = gradients @ gradients.T / 2
         np.fill_diagonal(products, 0)
@@ -95,7 +95,7 @@ class Estimator:
 
     def gap(self, x: Array, factor: Factor, num_draws: int) -> Gap:
         groups = [self.at(x, num_draws // GROUPS, factor=factor) for _ in range(GROUPS)]
-        if not all(np.isfinite(group.loss) for group in groups):
+        if not all(np.isfinite(float(group.loss)) for group in groups):
             return Gap(np.inf, np.inf, self.zeros, self.zeros)
         return Gap.of(np.array([group.whitened_gradient for group in groups], float))
 

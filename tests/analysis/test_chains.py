@@ -94,6 +94,7 @@ def test_what_cannot_be_refined_says_why():
         yo.to_arviz(*fit_by_hand(model, guide, loss=yo.Score_ELBO()), refine=True)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_chains_that_do_not_mix_say_where(monkeypatch):
     def model():
         sample("calm", dist.Normal())

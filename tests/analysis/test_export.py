@@ -28,7 +28,6 @@ from tests.analysis.cases import (
 )
 
 ROWS = list("abcdefghijkl")
-IS_ARVIZ_0 = az.__version__.startswith("0.")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,7 @@ def data(exact):
 
 
 def test_draws_follow_the_guide_and_keep_deterministic_sites(data):
-    assert type(data).__name__ == ("InferenceData" if IS_ARVIZ_0 else "DataTree")
+    assert type(data).__name__ == "DataTree"
     assert dict(data.posterior.sizes) == {"chain": 4, "draw": 500}
     assert stats.kstest(draws(data, "mu"), stats.norm(POSTERIOR_MEAN, POSTERIOR_SD).cdf)[1] > 0.01
     assert_allclose(draws(data, "twice"), 2 * draws(data, "mu"))
@@ -85,7 +84,7 @@ def test_summary_loo_and_compare(data):
     variance = 1 / (11 + 1 / 4)
     exact_loo = stats.norm((Y.sum() - Y) * variance, np.sqrt(1 + variance)).logpdf(Y).sum()
     loo = az.loo(data)
-    assert (loo.elpd_loo if IS_ARVIZ_0 else loo.elpd) == pytest.approx(exact_loo, abs=0.1)
+    assert loo.elpd == pytest.approx(exact_loo, abs=0.1)
     off = fit_by_hand(location_model, location_guide, Y, params={"loc": -2.0})
     worse = to_arviz(*off, Y, num_samples=2000, coords={"row": ROWS})
     assert list(az.compare({"worse": worse, "exact": data}).index) == ["exact", "worse"]
@@ -95,7 +94,7 @@ def test_forest_and_predictive_plots(data):
     import matplotlib.pyplot as plt
 
     az.plot_forest(data)
-    az.plot_ppc(data, num_pp_samples=5) if IS_ARVIZ_0 else az.plot_ppc_dist(data, num_samples=5)
+    az.plot_ppc_dist(data, num_samples=5)
     forest, predictive = (plt.figure(number) for number in plt.get_fignums())
     assert any(ax.has_data() for ax in forest.axes)
     assert len(predictive.axes[0].lines) > 5

@@ -168,5 +168,7 @@ def test_the_evidences_error_is_honest(target):
     )
     weights = target.logpdf(x) - stats.norm.logpdf(x, x.mean(), x.std())
     khats = (importance.estimate_khat(own, np.random.default_rng(0)) for own in weights)
-    estimates, ses = np.transpose([*map(importance.estimate_log_evidence, weights, khats)])
+    estimates, ses = np.transpose(
+        [*map(importance.estimate_log_evidence, weights, khats, strict=True)]
+    )
     assert 0.4 < np.sqrt(np.mean((estimates / ses) ** 2)) < 1.8

@@ -76,9 +76,7 @@ def test_minibatches_are_fair_distinct_and_shared_by_a_mirrored_pair():
     assert stats.chisquare(np.bincount(batches[:, ::2].ravel())).pvalue > 1e-3
 
 
-IMPLEMENTATIONS = ["threefry2x32", "rbg", "unsafe_rbg"]
-if jax.__version_info__ >= (0, 12):
-    IMPLEMENTATIONS += ["philox2x32", "threefry4x32"]
+IMPLEMENTATIONS = ["threefry2x32", "rbg", "unsafe_rbg", "philox2x32", "threefry4x32"]
 each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
 

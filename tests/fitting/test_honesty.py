@@ -80,6 +80,7 @@ def test_a_latent_that_the_data_bound_is_right_or_not_converged():
     assert "impossible" in result.status
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_large_mean_field_fit_follows_the_valley_of_its_level():
     def model(y):
         level = sample("level", dist.Normal(0, 100))

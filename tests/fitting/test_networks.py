@@ -22,6 +22,7 @@ def layer(name, inputs, width):
     return inputs @ weights + numpyro.param(f"{name}_bias", jnp.zeros(width))
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_network_stops_when_steps_buy_next_to_nothing():
     def mean(X):
         return layer("out", jnp.tanh(layer("hidden", X, 100)), 1)[:, 0]
@@ -47,6 +48,7 @@ def test_a_linear_layer_still_converges_to_least_squares():
     assert fit(yo.YOASOVI(model), X, Y).params["only"] == approx(exact[:3], abs=0.02)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_the_exchangeable_scales_of_a_factorization_end_level():
     sizes, count = (300, 600), 15_000
 
@@ -65,6 +67,7 @@ def test_the_exchangeable_scales_of_a_factorization_end_level():
     assert [found["scale_u"], found["scale_v"]] == approx([0.7, 0.7], rel=0.15)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_low_rank_guide_is_no_network():
     scale = np.linspace(50, 100, 400)
 

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
+from numpyro.infer import log_likelihood
 from pytest import approx
 
 import numpyro_yoaso as yo
@@ -97,6 +98,30 @@ def test_data_under_enum_keys():
         observe(sample("a", dist.Normal()), np.append(arms[Arm.A], arms[Arm.B]))
 
     assert_right(export(model, {Arm.A: Y[:2], Arm.B: Y[2:]}))
+
+
+def test_annotations_that_only_a_type_checker_can_resolve():
+    def model(y: Unimported) -> None:  # noqa: F821
+        observe(sample("a", dist.Normal()), y)
+
+    assert_right(data := export(model, Y))
+    assert yo.predict(model, data, None).predictions["y"].mean() == approx(Y.sum() / 5, abs=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:scan.reverse")
+def test_a_reversed_scan_is_stacked_as_numpyro_stacks_it():
+    def model(y):
+        def step(_, own):
+            return None, observe(sample("a", dist.Normal()), own)
+
+        scan(step, None, y, reverse=True)
+
+    data = export(model, jnp.asarray(Y))
+    assert data.posterior["a"].mean(["chain", "draw"]).values == approx(Y[::-1] / 2, abs=0.08)
+    own = {"a": data.posterior["a"].values[0]}
+    stock = np.asarray(log_likelihood(model, own, jnp.asarray(Y))["y"])
+    assert data.log_likelihood["y"].values[0] == approx(stock, abs=1e-4)
+    assert yo.predict(model, data, Y).predictions_log_likelihood["y"][0].values == approx(stock)
 
 
 def test_an_outcome_that_cannot_be_drawn_is_left_out_and_named():

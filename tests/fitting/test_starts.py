@@ -39,6 +39,7 @@ def summed(x):
 
 
 @pytest.mark.parametrize(("model", "make_guide"), [(labelled, yo.AutoMixed), (summed, AutoNormal)])
+@pytest.mark.usefixtures("optimized")
 def test_a_mixture_far_from_the_start_uses_every_component(model, make_guide):
     kernel = yo.YOASOVI(model, make_guide(model))
     for seed in range(2):

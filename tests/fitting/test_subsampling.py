@@ -35,6 +35,7 @@ def test_a_sweep_leaves_out_every_row_equally_often():
     assert stats.binomtest(counts.max(), 300, 4 / 7).pvalue > 1e-3
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_covariance_from_small_minibatches_of_too_many_rows(monkeypatch):
     monkeypatch.setattr(transported, "MOST_VALUES_AT_ONCE", 0)
     rng = np.random.default_rng(0)

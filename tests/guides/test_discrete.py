@@ -71,11 +71,11 @@ def test_every_elementwise_function_of_jax_keeps_rows_apart():
         for name, arity in arities.items():
             try:
                 jaxpr = jax.make_jaxpr(getattr(module, name))(*[x] * arity).jaxpr
-            except (AttributeError, TypeError, ValueError):  # not in this release, or for integers
+            except AttributeError, TypeError, ValueError:  # not in this release, or for integers
                 continue
             if not {*follow_rows(jaxpr, [Rows(0)] * arity)} <= {Rows(0), None}:
                 lost.append(name)
-    assert {*lost} <= {"frexp"}  # jax 0.12 does not show its operations
+    assert {*lost} <= {"frexp"}  # JAX does not show its operations
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -79,4 +79,5 @@ def test_a_point_estimate_is_the_mode(Kernel):
     blocked = handlers.block(model, hide=[])
     result = Kernel(model, autoguide.AutoDelta(blocked)).fit(KEY, progress_bar=False)
     assert result.converged
-    np.testing.assert_allclose(result.params["mu_auto_loc"], posterior()[0], atol=1e-3)
+    mode, sd = posterior()
+    np.testing.assert_array_less(np.abs(result.params["mu_auto_loc"] - mode), 0.01 * sd)
