@@ -103,9 +103,9 @@ class Mixture:
         return order if abs(one.log_mass - other.log_mass) < _SAME_MASS or gradients else None
 
     def splits(self, mean: np.ndarray, sd: np.ndarray, turn: int, seed: list[int]) -> np.ndarray:
-        """Points at which idle components each share a busy one's rows.
+        """Points at which the busy component of rank `turn` is split.
 
-        If none is idle, the one of rank `turn` is split, in a point for each that can be given up.
+        Idle ones share its rows, or another's. If none is idle, each is given up in one point.
         """
         rng = np.random.default_rng(seed)
         count = int(rng.choice(self.counts))
@@ -114,13 +114,13 @@ class Mixture:
         # An ordered vector's entries are known only as well as their neighbours.
         telling = [at for n, at in places.items() if not _is_ordered(self.sites[n])]
         rows = self.num_rows * _shares([sd[at] for at in telling or places.values()])
-        if (is_idle := rows < min(_IDLE_ROWS, rows.max())).any():
-            busy = np.flatnonzero(~is_idle)
-            donors = rng.choice(busy, is_idle.sum(), p=rows[busy] ** 3 / np.sum(rows[busy] ** 3))
-            choices = [np.concatenate([busy, donors])]
+        busy = np.argsort(-rows)[: count - np.sum(rows < min(_IDLE_ROWS, rows.max()))]
+        donor = busy[turn % len(busy)]
+        if num_idle := count - len(busy):
+            more = rng.choice(busy, num_idle - 1, p=rows[busy] ** 3 / np.sum(rows[busy] ** 3))
+            choices = [np.concatenate([busy, [donor], more])]
         else:
-            donor = (ranked := np.argsort(-rows))[turn % count]
-            choices = [np.append(ranked[ranked != gone], donor) for gone in ranked if gone != donor]
+            choices = [np.append(busy[busy != gone], donor) for gone in busy if gone != donor]
 
         points = np.tile(mean, (len(choices), 1))
         points[:, self.packing.positions(self.weights)] = 0

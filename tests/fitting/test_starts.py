@@ -42,7 +42,7 @@ def summed(x):
 @pytest.mark.usefixtures("optimized")
 def test_a_mixture_far_from_the_start_uses_every_component(model, make_guide):
     kernel = yo.YOASOVI(model, make_guide(model))
-    for seed in range(2):
+    for seed in range(8):
         result = fit(kernel, CLUSTERS.ravel(), key=jax.random.key(seed))
         means = np.sort(draws_of(kernel, result)["mu"].mean(0))
         np.testing.assert_allclose(means, CLUSTERS.mean(1), atol=0.1)

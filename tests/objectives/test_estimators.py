@@ -75,7 +75,6 @@ def score_estimates(loss, batch=3):
     return estimates(lambda key, p: loss.loss(key, p, model, guide, batch), PARAMS)
 
 
-@pytest.mark.usefixtures("optimized")
 def test_score_estimators_are_unbiased_and_each_device_cuts_variance():
     variances = []
     for options in (
