@@ -63,7 +63,7 @@ def report(setting):
             *case,
             len(outcomes),
             sum(ok for ok, _ in outcomes),
-            sum(bool(ok and not within(found, WRONG)) for ok, found in outcomes),
+            sum(bool(ok and np.greater(found, WRONG).any()) for ok, found in outcomes),
             sum(bool(not ok and within(found, RIGHT)) for ok, found in outcomes),
         ]
         for case, outcomes in cases.items()

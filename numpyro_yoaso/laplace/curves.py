@@ -47,15 +47,15 @@ def _spline_matrix() -> np.ndarray:
 _SPLINES = _spline_matrix()
 
 
-def splines(e: Array) -> Array:
-    """A spline for each knot but 0, along a new axis. All are 0 there, and straight at the ends."""
-    xp = namespace(e)
-    inside = xp.clip(e, KNOTS[0], KNOTS[-1])[..., None]
-    values = xp.abs(inside - KNOTS) ** 3 @ _SPLINES[:-2] + _SPLINES[-2] + inside * _SPLINES[-1]
-    return values + (e[..., None] - inside) * spline_slopes(e)
+def splines(e: Array) -> tuple[Array, Array]:
+    """A spline for each knot but 0, along a new axis, and its slope.
 
-
-def spline_slopes(e: Array) -> Array:
+    All are 0 there, and straight at the ends.
+    """
     xp = namespace(e)
-    offsets = xp.clip(e, KNOTS[0], KNOTS[-1])[..., None] - KNOTS
-    return 3 * (offsets * xp.abs(offsets)) @ _SPLINES[:-2] + _SPLINES[-1]
+    inside = xp.minimum(xp.maximum(e, KNOTS[0]), KNOTS[-1]).reshape(-1, 1)
+    squares = (offsets := inside - KNOTS) * xp.abs(offsets)
+    slopes = 3 * squares @ _SPLINES[:-2] + _SPLINES[-1]
+    values = (squares * offsets) @ _SPLINES[:-2] + _SPLINES[-2] + inside * _SPLINES[-1]
+    values = values + (e.reshape(-1, 1) - inside) * slopes
+    return values.reshape(*e.shape, -1), slopes.reshape(*e.shape, -1)

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from numpyro_yoaso.core.layout import floats
 from numpyro_yoaso.laplace.cholesky import Triangle
-from numpyro_yoaso.laplace.curves import KNOTS, spline_slopes
+from numpyro_yoaso.laplace.curves import KNOTS
 from numpyro_yoaso.laplace.transport import INDICES, Pass, Transport, push
 
 _A_CALL, _A_VALUE = 20_000, 8  # nanoseconds, there and back
@@ -100,14 +100,14 @@ class HostMap:
             of_features = (self._by_group_transposed @ np.hstack(of_fields[:3]).T).T.reshape(
                 *u.shape, -1
             )
-            of_u = of_s * slope + bend / slope + np.sum(of_features * spline_slopes(u), -1)
+            of_u = of_s * slope + bend / slope + np.sum(of_features * done.spline_slopes[1], -1)
             of_noise[1] = of_u * done.ratio
             of_fields += [of_s, of_u * u + 1]
         if k:
             ends = np.cumsum([each.shape[1] for each in of_fields])
             blocks = np.split(t.fields[:, 1:], ends[:-1])
             of_features = np.sum([*map(np.matmul, of_fields, blocks, strict=True)], 0)
-            through = np.sum(of_features.reshape(*e_h.shape, -1) * spline_slopes(e_h), -1)
+            through = np.sum(of_features.reshape(*e_h.shape, -1) * done.spline_slopes[0], -1)
             _, slope, bend = done.curves[0]
             of_noise[0] = of_h @ t.axes * slope + bend / slope + through
         pulled = np.empty_like(grads)

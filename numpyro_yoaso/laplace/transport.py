@@ -108,6 +108,7 @@ class Pass(NamedTuple):
     volume: Table
     noise: list[Table]  # e_h, e_s and e_x
     curves: list[tuple[Table, Table, Table]]  # as from `warp`: of e_h, then of u
+    spline_slopes: list[Table]  # at the same
     ratio: Table
     offset: Table
     others: Table  # the constraints' fields
@@ -128,8 +129,10 @@ def push(
     e_h, e_s, e_x = ordered[:, :k], ordered[:, k : k + g], ordered[:, k + g :]
     curves, fields, moves = [warp(e_h, t.slopes)], t.fields[None, :, 0], []
     volume = xp.log(curves[0][1]).sum(1) + xp.log(t.axes.diagonal()).sum()
+    slopes = [None, None]
     if k:
-        features = xp.ones_like(noise[:, :1]), splines(e_h).reshape(len(noise), -1)
+        values, slopes[0] = splines(e_h)
+        features = xp.ones_like(noise[:, :1]), values.reshape(len(noise), -1)
         fields = xp.concatenate(features, 1) @ t.fields.T
     moves.append(curves[0][0] @ t.axes.T)
     end, ratio = 2 * n + count, None
@@ -139,7 +142,8 @@ def push(
         curves.append(warp(ratio * e_s, t.group_slopes))
         moves.append(fields[:, -2 * g : -g] + curves[1][0])
         volume = volume + xp.log(ratio * curves[1][1]).sum(1)
-        own = own + by_group(splines(ratio * e_s))
+        values, slopes[1] = splines(ratio * e_s)
+        own = own + by_group(values)
 
     offset, weights, log_scale = own[:, :n], own[:, n : n + count], own[:, n + count :]
     scale, volume = xp.exp(log_scale), volume + log_scale.sum(1)
@@ -162,7 +166,7 @@ def push(
     if len(t.previous):
         x = z[:, k + g :]
         z = xp.concatenate([z[:, : k + g], x - padded(x).take(t.previous, 1)], 1)
-    parts = [e_h, e_s, e_x], curves, ratio, offset, others, scale
+    parts = [e_h, e_s, e_x], curves, slopes, ratio, offset, others, scale
     return Pass(z.take(xp.argsort(t.order), 1), volume, *parts, actual, stages)
 
 
