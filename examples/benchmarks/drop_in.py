@@ -66,11 +66,13 @@ def costs_row(setting, name):
         kernel = kind(model, AutoNormal(model), Adam(0.01), Trace_ELBO())
         state, first = timed(kernel.init, KEY, *args)
         first += timed(jax.jit(kernel.update), state, *args)[1]
-        scan = run = fastest(stock_loop(kernel, args, steps), state, repeats=10)
+        scan = run = fastest(stock_loop(kernel, args, steps), state, repeats=5)
         if kind is not SVI:
             options = {"init_state": state, "progress_bar": False}
-            short, long = (fastest(kernel.run, KEY, n, *args, **options) for n in (1, 4 * steps))
-            run = (long - short) / 4
+            # Half a second of steps, since a call's own time varies by hundredths.
+            count = steps if setting.quick else int(0.5 * steps / scan)
+            short, long = (fastest(kernel.run, KEY, n, *args, **options) for n in (1, 1 + count))
+            run = (long - short) * steps / count
         found.append([run, scan, first])
     return np.divide(found[1:], found[0])
 
@@ -109,7 +111,7 @@ def qmc(setting):
         "Sobol'": yo.QMC_ELBO(16),
         "Halton": yo.QMC_ELBO(16, sequence="halton"),
     }
-    results = []
+    results, loops = [], []
     for loss in losses.values():
         svi = SVI(model, guide, Adam(1e-3), loss)
         states = [svi.init(KEY, *args, init_params=params) for params in (best, None)]
@@ -127,15 +129,18 @@ def qmc(setting):
         optimum, start = (
             np.asarray(sample(svi.optim.get_params(s.optim_state)), float) for s in states
         )
-        results.append((optimum, start, fastest(stock_loop(svi, args, 1000), states[0])))
+        results.append((optimum, start))
+        loops.append((stock_loop(svi, args, 100), states[0]))
+    # In turns, as the machine's own speed drifts.
+    times = np.median([[timed(*loop)[1] for loop in loops] for _ in range(15)], 0)
     iid, rows = results[0], []
-    for name, (optimum, start, seconds) in list(zip(losses, results, strict=True))[1:]:
+    for name, (optimum, start), cost in [*zip(losses, results, times / times[0], strict=True)][1:]:
         z = (start.mean(0) - iid[1].mean(0)) / np.sqrt((start.var(0) + iid[1].var(0)) / len(start))
         ratios = [
             theirs.var(0).sum() / ours.var(0).sum()
             for theirs, ours in zip(iid, (optimum, start), strict=False)
         ]
-        rows.append([name, *ratios, np.abs(z).max(), f"{seconds / iid[2]:.2f}"])
+        rows.append([name, *ratios, np.abs(z).max(), f"{cost:.2f}"])
     header = [
         "Points",
         "Variance cut at the optimum",
